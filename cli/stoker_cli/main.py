@@ -1,0 +1,15 @@
+"""The command list. Each command imports what it needs when it runs, so that --help is quick."""
+
+import typer
+
+from stoker_cli.validate import validate
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def stoker() -> None:
+    """Encode datasets and train models, on this machine or on a Kubernetes cluster."""
+
+
+app.command()(validate)

@@ -1,0 +1,200 @@
+"""Reads manifests as kubectl does, and checks them as the API server does."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from stoker_api.base import API_VERSION, RULES_KEY
+from stoker_api.crd import Schema, schema_of
+from stoker_api.jobs import KINDS, Job
+
+
+class ManifestError(ValueError):
+    """A manifest that the API server would refuse. The message names each field at fault."""
+
+
+class _KubectlLoader(yaml.SafeLoader):
+    """YAML as kubectl reads it: `1e-4` is a number, and a date is text."""
+
+    yaml_constructors: ClassVar = yaml.SafeLoader.yaml_constructors | {  # type: ignore[misc]
+        "tag:yaml.org,2002:timestamp": yaml.SafeLoader.construct_yaml_str
+    }
+
+
+_KubectlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+)
+
+
+def load(*paths: Path, overrides: Sequence[str] = ()) -> list[Job]:
+    """The jobs in these files, after `field.path=value` overrides. Other kinds are passed over."""
+    found = [(path, document) for path in paths for document in read(path) if _is_ours(document)]
+    if not found:
+        names = ", ".join(map(str, paths))
+        raise ManifestError(f"{names}: there is no EncodeJob or TrainJob of {API_VERSION} here")
+    for override in overrides:
+        apply_override([document for _, document in found], override)
+    jobs, refusals = [], []
+    for path, document in found:
+        try:
+            jobs.append(parse(document))
+        except ManifestError as error:
+            refusals.append(f"{path}: {error}")
+    if refusals:
+        raise ManifestError("\n".join(refusals))
+    return jobs
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """Every object in a YAML or JSON file, unchecked."""
+    try:
+        with path.open("rb") as stream:
+            documents = [each for each in yaml.load_all(stream, _KubectlLoader) if each is not None]
+    except OSError as error:
+        raise ManifestError(f"{path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise ManifestError(f"{path}: not valid YAML: {error}") from None
+    if not all(isinstance(document, dict) for document in documents):
+        raise ManifestError(f"{path}: each document must be an object with apiVersion and kind")
+    return [
+        item
+        for document in documents
+        for item in (document.get("items", []) if document.get("kind") == "List" else [document])
+    ]
+
+
+def parse(document: dict[str, Any]) -> Job:
+    """Check one job against its schema and its CEL rules."""
+    kind = KINDS.get(str(document.get("kind")))
+    if kind is None or document.get("apiVersion") != API_VERSION:
+        raise ManifestError(
+            f"kind {document.get('kind')!r} of apiVersion {document.get('apiVersion')!r} is "
+            f"unknown: use EncodeJob or TrainJob of {API_VERSION}"
+        )
+    schema = schema_of(kind)
+    try:
+        # Strict JSON mode coerces no more than the server does: "3" is not a count.
+        text = json.dumps(_without_nulls(document, schema), default=repr)
+        job = kind.model_validate_json(text, strict=True, by_name=False)
+        problems = list(_broken_rules(schema, job.to_dict(), ""))
+    except ValidationError as error:
+        problems = [_describe(problem, schema) for problem in error.errors()]
+    if problems:
+        metadata = document.get("metadata")
+        name = metadata.get("name") if isinstance(metadata, dict) else None
+        raise ManifestError("\n  ".join([f"{kind.__name__} {name!r} is invalid:", *problems]))
+    return job
+
+
+def apply_override(jobs: list[dict[str, Any]], override: str) -> None:
+    """Set `spec.workers.nodes=2`, or just `workers.nodes=2`, in each job that has the field."""
+    field, equals, text = override.partition("=")
+    keys = re.sub(r"\[(\d+)\]", r".\1", field).split(".")
+    if not equals or not all(keys):
+        raise ManifestError(f"--set {override!r}: write it as field.path=value")
+    if keys[0] not in ("spec", "metadata"):
+        keys.insert(0, "spec")
+    for job in [job for job in jobs if _field_schema(job, keys) is not None] or jobs:
+        is_text = (_field_schema(job, keys) or {}).get("type") == "string" and text != "null"
+        try:
+            _assign(job, keys, text if is_text else yaml.load(text, _KubectlLoader))
+        except (yaml.YAMLError, IndexError, TypeError, ValueError) as error:
+            raise ManifestError(f"--set {override!r}: {error}") from None
+
+
+def _is_ours(document: dict[str, Any]) -> bool:
+    # A job with a mistyped version or kind is ours too, so that it is refused and not skipped.
+    version = str(document.get("apiVersion"))
+    return "stoker" in version or (str(document.get("kind")) in KINDS and "kubeflow" not in version)
+
+
+def _assign(node: Any, keys: list[str], value: Any) -> None:
+    key: Any = int(keys[0]) if isinstance(node, list) else keys[0]
+    if len(keys) == 1:
+        node[key] = value
+        return
+    if isinstance(node, dict) and node.get(key) is None:
+        node[key] = {}
+    _assign(node[key], keys[1:], value)
+
+
+def _field_schema(job: dict[str, Any], keys: Sequence[str]) -> Schema | None:
+    kind = KINDS.get(str(job.get("kind")))
+    return _descend(schema_of(kind), keys) if kind else None
+
+
+def _descend(schema: Schema, keys: Sequence[str | int]) -> Schema | None:
+    for key in keys:
+        child = schema.get("properties", {}).get(key)
+        child = child or schema.get("items") or schema.get("additionalProperties")
+        if child is None:
+            return None
+        schema = child
+    return schema
+
+
+def _children(value: Any, schema: Schema) -> Iterator[tuple[Any, Any, Schema]]:
+    """A value's fields or items, each with its key and its schema."""
+    if isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield key, child, _descend(schema, [key]) or {}
+
+
+def _without_nulls(value: Any, schema: Schema) -> Any:
+    """The server drops a null field, except inside a structure that it passes on as it is."""
+    if isinstance(value, list):
+        return [_without_nulls(item, inner) for _, item, inner in _children(value, schema)]
+    if isinstance(value, dict):
+        return {
+            key: _without_nulls(child, inner)
+            for key, child, inner in _children(value, schema)
+            if child is not None or not inner
+        }
+    return value
+
+
+def _describe(problem: ErrorDetails, schema: Schema) -> str:
+    *parents, last = problem["loc"] or ("",)
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in problem["loc"])
+    if problem["type"] != "extra_forbidden":
+        return f"{path[1:]}: {problem['msg']}"
+    known = (_descend(schema, parents) or {}).get("properties", {})
+    close = difflib.get_close_matches(str(last), known, n=1)
+    return f"{path[1:]}: unknown field" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _broken_rules(schema: Schema, value: Any, path: str) -> Iterator[str]:
+    for rule in schema.get(RULES_KEY, []):
+        # Rules about changes apply only to updates.
+        if "oldSelf" not in rule["rule"] and not _holds(rule["rule"], value):
+            yield f"{path[1:]}: {rule['message']}" if path else rule["message"]
+    for key, child, inner in _children(value, schema):
+        step = f"[{key}]" if isinstance(key, int) else f".{key}"
+        yield from _broken_rules(inner, child, path + step)
+
+
+def _holds(rule: str, value: Any) -> bool:
+    import celpy  # slow to import, and the operator's image does without it
+
+    try:
+        return bool(_program(rule).evaluate({"self": celpy.json_to_cel(value)}))
+    except celpy.CELEvalError:
+        return False  # as on the server
+
+
+@cache
+def _program(rule: str) -> Any:
+    import celpy
+
+    environment = celpy.Environment()
+    return environment.program(environment.compile(rule))

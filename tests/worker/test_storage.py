@@ -1,0 +1,126 @@
+import errno
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stoker_api.protocol import BadInput
+from stoker_worker.storage import open_file, open_store, writing_output
+
+
+@pytest.fixture
+def store(location):
+    return open_store(location)
+
+
+def keys(store, prefix=""):
+    return sorted(entry.key for entry in store.list(prefix))
+
+
+@pytest.mark.parametrize("key", ["a/b.txt", "take#1.mp4", "a b%20+c?.jpg", "été/[1]*~.png"])
+def test_a_file_keeps_its_name_and_bytes(store, key):
+    store.write(key, b"content")
+    assert keys(store) == [key]
+    assert list(store.list()) == [store.stat(key)]
+    folder, name = open_file(store.locate(key))
+    assert folder.read(name) == b"content"
+    store.move(key, f"moved/{key}")
+    assert keys(store) == [f"moved/{key}"]
+
+
+def test_missing_files(store):
+    assert store.stat("absent") is None
+    assert keys(store, "absent") == []
+    store.delete("absent")
+    store.delete_tree("absent")
+    for read in (store.read, store.open):
+        with pytest.raises(FileNotFoundError):
+            read("absent")
+
+
+def test_a_prefix_is_a_whole_folder_name(store):
+    for key in ("step-1/a", "step-1/deep/b", "step-10/c"):
+        store.write(key, b"")
+    assert keys(store, "step-1") == ["step-1/a", "step-1/deep/b"]
+    assert keys(store.child("step-1")) == ["a", "deep/b"]
+    store.delete_tree("step-1")
+    assert keys(store) == ["step-10/c"]
+
+
+def test_one_of_many_racers_creates_a_file(store):
+    with ThreadPoolExecutor(8) as pool:
+        for key in map(str, range(10)):
+            won = list(pool.map(store.create, [key] * 8, [bytes([racer]) for racer in range(8)]))
+            assert won.count(True) == 1
+            assert store.read(key) == bytes([won.index(True)])
+
+
+def test_chunks_are_joined_and_can_be_read_at_random(store):
+    seeded = random.Random(0)
+    data = seeded.randbytes(3 * 2**20)
+    store.write("file", (memoryview(data)[start : start + 2**20] for start in (0, 2**20, 2**21)))
+    with store.open("file") as stream:
+        for _ in range(10):
+            start, length = seeded.randrange(len(data)), seeded.randrange(2**21)
+            stream.seek(start)
+            assert stream.read(length) == data[start : start + length]
+            assert store.read_range("file", start, length) == data[start : start + length]
+        assert stream.seek(-5, os.SEEK_END) == len(data) - 5
+        assert stream.read() == data[-5:]
+
+
+def test_a_failed_write_keeps_the_old_file(store):
+    def chunks():
+        yield b"half"
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store.write("file", b"old")
+    with pytest.raises(OSError, match="No space"):
+        store.write("file", chunks())
+    assert keys(store) == ["file"]
+    assert store.read("file") == b"old"
+
+
+def test_listing_follows_links_but_not_loops(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/a.jpg").touch()
+    root = tmp_path / "root"
+    root.mkdir()
+    (root / "linked").symlink_to(tmp_path / "elsewhere")
+    (root / "loop").symlink_to(root)
+    (root / "broken.jpg").symlink_to(tmp_path / "absent")
+    latin1 = os.fsdecode(b"caf\xe9.jpg")
+    (root / latin1).touch()
+    assert keys(open_store(str(root))) == ["broken.jpg", latin1, "linked/a.jpg"]
+
+
+def test_a_file_system_without_hard_links_is_refused(tmp_path, monkeypatch):
+    def link(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", link)
+    with pytest.raises(BadInput, match="hard links"):
+        open_store(str(tmp_path)).create("file", b"")
+
+
+def test_wrong_keys_are_an_error_and_not_an_empty_listing(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    store = open_store(s3)
+    with pytest.raises(PermissionError):
+        keys(store)
+    with pytest.raises(BadInput, match="AWS_") as refusal, writing_output(store):
+        store.write("file", b"")
+    assert "a-wrong-secret" not in refusal.value.message
+
+
+def test_an_output_under_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    store = open_store(str(tmp_path / "file/output"))
+    with pytest.raises(BadInput, match="cannot be written"), writing_output(store):
+        store.write("a", b"")
+
+
+def test_other_schemes_are_refused():
+    with pytest.raises(BadInput, match="gs://bucket"):
+        open_store("gs://bucket/data")

@@ -1,0 +1,1 @@
+"""The TrainJob's worker."""

@@ -9,7 +9,16 @@ from stoker_api.protocol import BadInput
 from stoker_worker.storage.base import Buffer, Entry, Store
 from stoker_worker.storage.local import LocalStore
 
-__all__ = ["STATE_FOLDER", "Buffer", "Entry", "Store", "open_file", "open_store", "writing_output"]
+__all__ = [
+    "STATE_FOLDER",
+    "Buffer",
+    "Entry",
+    "LocalStore",
+    "Store",
+    "open_file",
+    "open_store",
+    "writing_output",
+]
 
 # Stoker's own bookkeeping, inside every output.
 STATE_FOLDER = ".stoker"

@@ -1,0 +1,127 @@
+"""One part of a model, and which of the files around it are really needed."""
+
+import hashlib
+import json
+import posixpath
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stoker_api.protocol import BadInput
+
+# In order of preference. A repository often holds the same weights in several of these forms.
+_WEIGHTS = [
+    f"{stem}.{form}"
+    for stems, forms in [
+        (("model", "diffusion_pytorch_model"), ("safetensors", "safetensors.index.json")),
+        (("pytorch_model", "diffusion_pytorch_model"), ("bin", "bin.index.json")),
+    ]
+    for stem in stems
+    for form in forms
+]
+# Configuration, tokenizers and schedulers.
+_SETTINGS_SUFFIXES = (".json", ".model", ".txt", ".spm", ".jinja")
+
+
+class Repository(ABC):
+    """A tree of files that can be made local."""
+
+    revision: str | None = None
+
+    @abstractmethod
+    def has(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def is_file(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def files_in(self, folder: str) -> list[str]: ...
+
+    @abstractmethod
+    def fetch(self, paths: list[str]) -> Path:
+        """The local root, under which these files now lie."""
+
+    @abstractmethod
+    def digest(self, path: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A folder or a single file. Nothing is downloaded until a method needs it."""
+
+    name: str  # as the user wrote it, for messages
+    repository: Repository
+    path: str = ""
+
+    @property
+    def revision(self) -> str | None:
+        return self.repository.revision
+
+    @property
+    def is_file(self) -> bool:
+        return self.repository.is_file(self.path)
+
+    def has(self, name: str) -> bool:
+        return self.repository.has(self._inside(name))
+
+    def part(self, name: str) -> "ModelSource":
+        """A folder or file inside this one, such as a pipeline's `vae`."""
+        if not self.has(name):
+            raise BadInput("ModelIncomplete", f"The model {self.name} has no {name}.")
+        return replace(self, name=f"{self.name}/{name}", path=self._inside(name))
+
+    def json(self, name: str = "config.json") -> dict[str, Any]:
+        file = self.part(name)
+        try:
+            return json.loads(file.fetch_weights().read_bytes())
+        except ValueError as error:
+            raise BadInput("ModelInvalid", f"{file.name} is not valid JSON: {error}") from error
+
+    def fetch_settings(self) -> Path:
+        """The local folder, with its configuration and tokenizer files but no weights."""
+        return self._fetch(self._settings())
+
+    def fetch_weights(self) -> Path:
+        """The local file, or the local folder with its settings and one form of its weights."""
+        return self._fetch([self.path] if self.is_file else self._settings() + self._weights())
+
+    def weights_digest(self) -> str:
+        """Identifies the weights by content: a copy on a volume matches the hub's original."""
+        files = [self.path] if self.is_file else self._weights()
+        return self._digest([file for file in files if not file.endswith(".index.json")])
+
+    def settings_digest(self) -> str:
+        """Identifies the files of `fetch_settings` by content."""
+        return self._digest(self._settings())
+
+    def _inside(self, name: str) -> str:
+        return posixpath.join(self.path, name).rstrip("/")
+
+    def _fetch(self, files: list[str]) -> Path:
+        return self.repository.fetch(files) / self.path
+
+    def _digest(self, files: list[str]) -> str:
+        return hashlib.sha256(" ".join(map(self.repository.digest, files)).encode()).hexdigest()
+
+    def _settings(self) -> list[str]:
+        names = [] if self.is_file else self.repository.files_in(self.path)
+        files = [
+            self._inside(name)
+            for name in names
+            if name.endswith(_SETTINGS_SUFFIXES) and ".index." not in name and name[0] != "."
+        ]
+        if not files:
+            message = f"{self.name} is not a model folder: it has no config.json or tokenizer."
+            raise BadInput("ModelIncomplete", message)
+        return files
+
+    def _weights(self) -> list[str]:
+        name = next(filter(self.has, _WEIGHTS), None)
+        if name is None:
+            message = (
+                f"The model {self.name} has no weights: it needs a file such as {_WEIGHTS[0]}."
+            )
+            raise BadInput("ModelIncomplete", message)
+        shards = set(self.json(name)["weight_map"].values()) if name.endswith(".json") else ()
+        return [self.part(file).path for file in [name, *sorted(shards)]]

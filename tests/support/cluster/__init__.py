@@ -1,0 +1,1 @@
+"""A real cluster for end-to-end tests and benchmarks. CONTRIBUTING.md has its settings."""

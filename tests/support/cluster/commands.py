@@ -1,0 +1,43 @@
+"""Running programs, and waiting for their effects."""
+
+import shlex
+import subprocess
+import time
+
+
+class CommandError(Exception):
+    def __init__(self, result):
+        super().__init__(
+            f"{shlex.join(result.args)} exited with {result.returncode}:\n"
+            f"{result.stdout[-4000:]}{result.stderr[-4000:]}"
+        )
+        self.stderr = result.stderr
+
+
+def run(*command, stdin="", timeout=600, **options):
+    """The standard output of a command that must succeed."""
+    words = [str(word) for word in command]
+    result = subprocess.run(
+        words, input=stdin, capture_output=True, text=True, timeout=timeout, **options
+    )
+    if result.returncode:
+        raise CommandError(result)
+    return result.stdout
+
+
+def succeeds(*command):
+    try:
+        run(*command)
+    except CommandError:
+        return False
+    return True
+
+
+def wait_for(condition, what, timeout=180, interval=0.25):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what}")
+        time.sleep(interval)
+    return value

@@ -246,6 +246,424 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              source:
+                description: The media and their captions.
+                properties:
+                  path:
+                    description: A folder or an s3:// prefix. Without `metadata`, every video and image
+                      under it is a sample.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                  metadata:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'A table with a row for each sample, relative to `path`: CSV, TSV, JSON,
+                      JSON Lines or Parquet.'
+                  include:
+                    items:
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    description: 'Take only the files whose paths under the source match one of these:
+                      "train/*.mp4".'
+                  exclude:
+                    items:
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                    description: 'Leave out the files whose paths under the source match one of these:
+                      "masks/*".'
+                  id:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A template for the sample's id. Defaults to the file's path under the
+                      source.
+                  file:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A template for the media file's path. Defaults to the table's file_name,
+                      file, path, video or image column.
+                  streams:
+                    maxProperties: 8
+                    minProperties: 1
+                    type: object
+                    x-kubernetes-validations:
+                    - message: a stream's name may hold only letters, digits, _ and -
+                      rule: self.all(name, name.matches('^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$'))
+                    description: 'Several media files for each sample: a template for each, by name. Every
+                      stream gets its own dataset, with the same ids and shapes.'
+                    additionalProperties:
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                  caption:
+                    description: Where each sample's caption comes from.
+                    properties:
+                      column:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: A column of the metadata table.
+                      file:
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        description: 'A template for a text or JSON file''s path under the source: "captions/{stem}.txt".'
+                      key:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: The key that holds the caption in a JSON file; a.b for a nested one.
+                          Without `file`, the .json file beside the media file is read.
+                      text:
+                        maxLength: 4096
+                        type: string
+                        description: One caption for every sample. It may be empty.
+                      fileName:
+                        default: false
+                        description: Use the media file's name, without its extension and with spaces
+                          for underscores.
+                        type: boolean
+                      prefix:
+                        default: ''
+                        description: Put before every caption exactly as given, so end it with a space
+                          or ", ".
+                        maxLength: 4096
+                        type: string
+                      missing:
+                        default: skip
+                        description: 'For a sample whose caption is absent or blank: skip it, count it
+                          as failed, or encode it with the prefix alone.'
+                        enum:
+                        - skip
+                        - fail
+                        - empty
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set only one of column, file, text and fileName
+                      rule: '[has(self.column), has(self.file), has(self.text), self.fileName].filter(given,
+                        given).size() <= 1'
+                    default: {}
+                required:
+                - path
+                type: object
+                x-kubernetes-validations:
+                - message: set file or streams, not both
+                  rule: '!has(self.file) || !has(self.streams)'
+                - message: file needs a metadata table
+                  rule: '!has(self.file) || has(self.metadata)'
+                - message: streams needs a metadata table, or include to select one file of each sample
+                  rule: '!has(self.streams) || has(self.metadata) || has(self.include)'
+                - message: caption.column needs a metadata table
+                  rule: '!has(self.caption) || !has(self.caption.column) || has(self.metadata)'
+                - message: caption.key goes only with caption.file
+                  rule: '!has(self.caption) || !has(self.caption.key) || !(has(self.caption.column) ||
+                    has(self.caption.text) || self.caption.fileName)'
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+              model:
+                description: The models that encode.
+                properties:
+                  path:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A diffusers pipeline. The family and every part not named here are read
+                      from it.
+                  revision:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The branch, tag or commit of `path` on the hub. Defaults to main as the
+                      job starts.
+                  family:
+                    enum:
+                    - wan
+                    - pixart
+                    - sd
+                    - sdxl
+                    - flux
+                    type: string
+                    description: The kind of model that the dataset will train. Needed without `path`.
+                  vae:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'The VAE: a diffusers model, a pipeline that holds one, or a file such
+                      as Wan2.1_VAE.pth.'
+                  textEncoder:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'The text encoder: umT5 for wan (also as Wan''s .pth file), T5 for pixart,
+                      else CLIP.'
+                  tokenizer:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: The text encoder's tokenizer. Defaults to the one that comes with it.
+                  textEncoder2:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'The second text encoder: the larger CLIP for sdxl, T5 for flux.'
+                  tokenizer2:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: The second text encoder's tokenizer. Defaults to the one that comes with
+                      it.
+                  imageEncoder:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'For wan with `conditioning`: the CLIP vision model whose features are
+                      stored.'
+                  conditioning:
+                    enum:
+                    - none
+                    - firstFrame
+                    - firstAndLastFrame
+                    type: string
+                    description: 'For Wan''s I2V and Fun-InP models: the frames that the model is given.
+                      Defaults to what the pipeline at `path` takes, and to none without it.'
+                  maxTokens:
+                    maximum: 512
+                    minimum: 2
+                    type: integer
+                    description: Where T5 cuts a caption. Defaults to 512 for wan and flux, 120 for PixArt-alpha
+                      and 300 for other pixart models. CLIP always cuts at its own limit.
+                  precision:
+                    default: auto
+                    description: The arithmetic. auto is bf16 on GPUs that have it, and fp32 elsewhere.
+                      T5 overflows in fp16, so text is then encoded as with auto.
+                    enum:
+                    - auto
+                    - fp32
+                    - bf16
+                    - fp16
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: set path to a diffusers pipeline, or set family, vae and textEncoder
+                  rule: has(self.path) || (has(self.family) && has(self.vae) && has(self.textEncoder))
+                - message: 'sdxl and flux have two text encoders: set textEncoder2'
+                  rule: has(self.path) || !has(self.family) || !(self.family in ['sdxl', 'flux']) || has(self.textEncoder2)
+                - message: textEncoder2 is only for sdxl and flux
+                  rule: '!has(self.textEncoder2) || !has(self.family) || self.family in [''sdxl'', ''flux'']'
+                - message: conditioning is only for wan
+                  rule: '!has(self.conditioning) || self.conditioning == ''none'' || !has(self.family)
+                    || self.family == ''wan'''
+                - message: revision needs path
+                  rule: '!has(self.revision) || has(self.path)'
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+              size:
+                description: The size of the encoded pictures.
+                properties:
+                  width:
+                    maximum: 8192
+                    minimum: 8
+                    type: integer
+                    description: A fixed width, in pixels.
+                  height:
+                    maximum: 8192
+                    minimum: 8
+                    type: integer
+                    description: A fixed height, in pixels.
+                  resolution:
+                    maximum: 8192
+                    minimum: 8
+                    type: integer
+                    description: 'Aspect buckets of about this many pixels squared. Without any size:
+                      512 for sd, 624 for wan and 1024 for the other families.'
+                  multipleOf:
+                    maximum: 512
+                    minimum: 8
+                    type: integer
+                    description: A bucket's sides are multiples of this. Defaults to 32 for wan and 64
+                      for the others.
+                  fit:
+                    default: crop
+                    description: 'How a picture of another shape is fitted: cropped at its centre, or
+                      stretched.'
+                    enum:
+                    - crop
+                    - stretch
+                    type: string
+                  minSource:
+                    default: 0
+                    description: Skip files whose shorter side has fewer pixels than this.
+                    minimum: 0
+                    type: integer
+                  crops:
+                    default: 1
+                    description: 'Crops of each image: the centred one, then seeded ones of 85 to 95%
+                      of its sides. Training takes one variant of an image each epoch.'
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  flip:
+                    default: false
+                    description: Also encode each crop of an image mirrored.
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: set both width and height
+                  rule: has(self.width) == has(self.height)
+                - message: set width and height, or resolution
+                  rule: '!has(self.width) || !has(self.resolution)'
+                - message: multipleOf is for aspect buckets
+                  rule: '!has(self.width) || !has(self.multipleOf)'
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+                default: {}
+              video:
+                description: Which frames of a video are encoded.
+                properties:
+                  frames:
+                    maximum: 1025
+                    minimum: 1
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must be one more than a multiple of 4, such as 17, 49 or 81
+                      rule: self % 4 == 1
+                    description: Frames in each clip. Defaults to 81.
+                  frameBuckets:
+                    items:
+                      maximum: 1025
+                      minimum: 1
+                      type: integer
+                      x-kubernetes-validations:
+                      - message: must be one more than a multiple of 4, such as 17, 49 or 81
+                        rule: self % 4 == 1
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: 'Several clip lengths: a video takes the longest that it fills.'
+                  fps:
+                    exclusiveMinimum: true
+                    maximum: 1000
+                    type: number
+                    description: Resample to this rate, by timestamp. By default frames are taken as they
+                      come.
+                    minimum: 0
+                  window:
+                    default: head
+                    description: The first frames, the middle ones, frames spread from first to last,
+                      or one clip after another.
+                    enum:
+                    - head
+                    - center
+                    - uniform
+                    - chunk
+                    type: string
+                  maxChunks:
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                    description: Take only this many chunks of a video. Without it, a video of over 256
+                      chunks fails.
+                  short:
+                    default: skip
+                    description: 'For a video that fills no clip: skip it, or repeat its last frame.'
+                    enum:
+                    - skip
+                    - repeatLast
+                    type: string
+                  untaggedColor:
+                    default: bt601
+                    description: The colour matrix of a video that names none. ffmpeg assumes bt601; most
+                      HD is bt709.
+                    enum:
+                    - bt601
+                    - bt709
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: set frames or frameBuckets
+                  rule: '!has(self.frames) || !has(self.frameBuckets)'
+                - message: a uniform window spans the whole video, so it takes no fps
+                  rule: '!has(self.fps) || self.window != ''uniform'''
+                - message: 'maxChunks needs window: chunk'
+                  rule: '!has(self.maxChunks) || self.window == ''chunk'''
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+                default: {}
+              output:
+                description: Where the dataset goes.
+                properties:
+                  path:
+                    description: A folder or an s3:// prefix. A later job with the same path encodes only
+                      what changed.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                  dtype:
+                    default: float32
+                    description: The stored tensors' type. The others halve the size, but FastVideo reads
+                      only float32.
+                    enum:
+                    - float32
+                    - bfloat16
+                    - float16
+                    type: string
+                required:
+                - path
+                type: object
+                x-kubernetes-validations:
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+              decoding:
+                description: Limits on reading media.
+                properties:
+                  processes:
+                    maximum: 128
+                    minimum: 1
+                    type: integer
+                    description: Decoders for each worker process. Defaults to its share of the node's
+                      CPUs.
+                  timeoutSeconds:
+                    default: 60
+                    description: A file fails when its decoder makes no progress for this long.
+                    minimum: 1
+                    type: integer
+                  maxPixels:
+                    default: 128000000
+                    description: A file fails, undecoded, when one of its pictures has more pixels than
+                      this.
+                    maximum: 2000000000
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+              maxFailures:
+                x-kubernetes-int-or-string: true
+                default: 1%
+                description: With more failed samples than this count or percentage, the job encodes the
+                  rest and then fails.
+                x-kubernetes-validations:
+                - message: must be a count, or a percentage such as "1%"
+                  rule: 'type(self) == int ? self >= 0 : self.matches(''^([0-9]+|[0-9]+([.][0-9]+)?%)$'')'
+              allowRemovals:
+                default: false
+                description: Let a rerun remove over half of the output's rows, which a half-mounted source
+                  would do.
+                type: boolean
+            required:
+            - source
+            - model
+            - output
             type: object
           status:
             description: The state of the job, written by the operator.

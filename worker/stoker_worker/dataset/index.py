@@ -1,0 +1,130 @@
+"""The index: what became of every sample, what it was made from, and where its rows are.
+
+It is gzipped JSON Lines with one `Part` to a line, so it streams in little memory.
+"""
+
+import gzip
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+import xxhash
+from pydantic import TypeAdapter
+
+from stoker_api.protocol import BadInput
+from stoker_worker.storage import Buffer, Store
+
+Outcome = Literal["encoded", "skipped", "failed"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Row:
+    """One encoded picture or clip."""
+
+    at: int = 0  # its row group in the part's file
+    chunk: int | None = None
+    crop: int = 0
+    flip: bool = False
+    width: int
+    height: int
+    frames: int = 1
+    source: tuple[int, int]  # the upright source's width and height
+    box: tuple[int, int, int, int]  # the source's left, top, right and bottom that were kept
+    video: bool = False
+    start: float = 0.0  # seconds from the video's first frame
+    fps: float = 0.0
+    shape: tuple[int, ...] = ()  # of vae_latent
+
+    def example_id(self, sample_id: str) -> str:
+        """Each chunk of a video trains on its own, but an image's variants take turns."""
+        return sample_id if self.chunk is None else f"{sample_id}#chunk{self.chunk}"
+
+    def id(self, sample_id: str) -> str:
+        crop = f"#crop{self.crop}" if self.crop else ""
+        return self.example_id(sample_id) + crop + ("#flip" if self.flip else "")
+
+
+@dataclass(slots=True, kw_only=True)
+class Media:
+    """One stream of one sample."""
+
+    file: str  # under the source
+    version: str  # its size, and its mtime or ETag. While that holds, `hash` is trusted
+    hash: str
+    blocks: list[tuple[int, int]] = field(default_factory=list)  # what `hash` covers; or all
+    key: str  # of the recipe and weights that made the pixel tensors
+    rows: list[Row]
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    id: str
+    stamp: str  # of all that decides the outcome, as far as a listing shows it
+    job: str  # the uid of the job that last worked on it
+    outcome: Outcome = "encoded"
+    file: str = ""  # for a skipped or failed sample: the file at fault, and why
+    reason: str = ""
+    text: str = ""  # the key of the caption and the weights that made the text tensors
+    tokens: int = 0
+    streams: dict[str, Media] = field(default_factory=dict)
+
+    @property
+    def row_count(self) -> int:
+        """In each stream."""
+        return next((len(media.rows) for media in self.streams.values()), 0)
+
+
+@dataclass(slots=True)
+class File:
+    rows: int
+    size: int
+    hash: str
+
+
+@dataclass(slots=True)
+class Part:
+    """Samples that were committed together, in one Parquet file for each stream."""
+
+    name: str
+    files: dict[str, File]
+    records: list[Record]
+
+    def encode(self) -> bytes:
+        return _PART.dump_json(self, exclude_defaults=True)
+
+    @staticmethod
+    def decode(line: bytes) -> "Part":
+        return _PART.validate_json(line)
+
+
+_PART = TypeAdapter(Part)
+
+
+def key_of(*values: str) -> str:
+    return xxhash.xxh3_128_hexdigest("\0".join(values).encode(errors="surrogatepass"))
+
+
+def hash_of(chunks: Iterable[Buffer]) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def write_index(output: Store, key: str, lines: Iterable[bytes]) -> None:
+    compressor = zlib.compressobj(level=1, wbits=zlib.MAX_WBITS | 16)  # with gzip's header
+    chunks = [compressor.compress(line + b"\n") for line in lines]
+    output.write(key, b"".join([*chunks, compressor.flush()]))
+
+
+def read_index(output: Store, key: str) -> Iterator[Part]:
+    try:
+        with output.open(key) as stream, gzip.open(stream) as lines:
+            yield from map(Part.decode, lines)
+    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
+        raise BadInput(
+            "DatasetDamaged",
+            f"The index {output.locate(key)} is missing or damaged. Restore it, or delete it "
+            "and run the EncodeJob again, which then encodes everything anew.",
+        ) from error

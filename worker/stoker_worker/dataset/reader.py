@@ -1,0 +1,119 @@
+"""Reading a complete dataset, as training does."""
+
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset.descriptor import DESCRIPTOR, UNNAMED, data_key, read_descriptor
+from stoker_worker.dataset.index import Part, Row, read_index
+from stoker_worker.dataset.parquet import DamagedFile, RowReader, StoredRow
+from stoker_worker.storage import open_store
+
+if TYPE_CHECKING:
+    import torch
+
+_CACHED_FOOTERS = 256
+
+
+class Variant(NamedTuple):
+    """One row: a clip, or one crop and flip of an image."""
+
+    id: str
+    key: str  # its file, under the output
+    row: Row  # its width, height, frames, latent shape, source size and crop box
+
+    @property
+    def original_size(self) -> tuple[int, int]:
+        """Height and width, as SDXL is conditioned on them."""
+        return self.row.source[1], self.row.source[0]
+
+    @property
+    def crop_top_left(self) -> tuple[int, int]:
+        """As SDXL is conditioned on it: in encoded pixels, and after any flip."""
+        left, top, right, bottom = self.row.box
+        margin = self.row.source[0] - right if self.row.flip else left
+        return (
+            round(top * self.row.height / (bottom - top)),
+            round(margin * self.row.width / (right - left)),
+        )
+
+
+class Example(NamedTuple):
+    """What trains once an epoch: an image, a clip, or one chunk of a video."""
+
+    id: str
+    tokens: int  # the length of its text_embedding
+    variants: list[Variant]  # all of one shape
+
+
+class Dataset:
+    """An EncodeJob's output, on a volume or S3. Safe to read from several threads."""
+
+    def __init__(self, location: str) -> None:
+        self.store = open_store(location)
+        descriptor = read_descriptor(self.store)
+        if descriptor is None:
+            raise BadInput(
+                "DatasetNotFound",
+                f"{self.store.url} has no {DESCRIPTOR}. Name the output.path of a finished "
+                "EncodeJob.",
+            )
+        if not descriptor.complete:
+            raise BadInput(
+                "DatasetIncomplete",
+                f"{self.store.url} is being updated, or an update was cut short. Let its "
+                "EncodeJob finish, or run it again.",
+            )
+        self.descriptor = descriptor
+        self._reader = lru_cache(_CACHED_FOOTERS)(partial(RowReader, self.store))
+
+    def parts(self) -> Iterator[Part]:
+        return read_index(self.store, self.descriptor.index)
+
+    def examples(self, stream: str | None = None) -> list[Example]:
+        """Sorted by id, without reading any row. Every stream has the same ones, in one order."""
+        stream = self._stream(stream)
+        examples: dict[str, Example] = {}
+        for part in self.parts():
+            key = data_key(stream, part.name)
+            for record in part.records:
+                for row in record.streams[stream].rows if record.streams else ():
+                    name = row.example_id(record.id)
+                    example = examples.setdefault(name, Example(name, record.tokens, []))
+                    example.variants.append(Variant(row.id(record.id), key, row))
+        return [examples[name] for name in sorted(examples)]
+
+    def read(self, variant: Variant) -> dict[str, "torch.Tensor"]:
+        """A row's tensors by name, in their stored type."""
+        tensors = self.read_stored(variant).tensors
+        return {name: tensor.to_torch() for name, tensor in tensors.items()}
+
+    def read_stored(self, variant: Variant) -> StoredRow:
+        try:
+            return self._reader(variant.key).read(variant.row.at)
+        except FileNotFoundError as error:  # files never change, but a rerun may remove them
+            raise BadInput(
+                "DatasetChanged",
+                f"{self.store.locate(variant.key)} is gone: the dataset changed while it was "
+                "being read. Encode to another output.path while a job trains on this one.",
+            ) from error
+        except DamagedFile as error:
+            raise BadInput(
+                "DatasetDamaged",
+                f"{error}. Delete that file and run the EncodeJob again, which remakes its rows.",
+            ) from error
+
+    def empty_caption(self) -> dict[str, "torch.Tensor"]:
+        """The text tensors of "", for caption dropout."""
+        from safetensors.torch import load
+
+        return load(self.store.read(str(self.descriptor.empty_caption)))
+
+    def _stream(self, name: str | None) -> str:
+        streams = self.descriptor.streams
+        if name in streams or (name is None and len(streams) == 1):
+            return name or streams[0]
+        held = "no named streams" if streams == [UNNAMED] else f"the streams {', '.join(streams)}"
+        wrong = f"not {name}" if name else "so name one with `stream`"
+        raise BadInput("UnknownStream", f"The dataset at {self.store.url} has {held}, {wrong}.")

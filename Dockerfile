@@ -47,8 +47,9 @@ COPY --from=source /install/opt/stoker /opt/stoker
 
 
 FROM runtime AS worker
-# Triton and torch.compile build small extensions while a job runs. Empty installs nothing.
-ARG SYSTEM_PACKAGES="gcc g++ libc6-dev"
+# Triton and torch.compile build small extensions while a job runs, and without libibverbs NCCL
+# passes over InfiniBand. Empty installs nothing.
+ARG SYSTEM_PACKAGES="gcc g++ libc6-dev libibverbs1 ibverbs-providers"
 RUN if [ -n "$SYSTEM_PACKAGES" ]; then \
       apt-get update && apt-get install -y --no-install-recommends $SYSTEM_PACKAGES \
       && rm -rf /var/lib/apt/lists/*; \

@@ -53,7 +53,7 @@ spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ include "stoker.globalName" $ }}-{{ base $path | trimPrefix "stoker-" | trimSuffix ".json" }}
+  name: {{ include "stoker.globalName" $ }}-{{ base $path | trimPrefix "stoker-" | trimSuffix ".json" | lower }}
   namespace: {{ $monitoring.dashboards.namespace | default $.Release.Namespace | quote }}
   labels: {{- merge (dict) $monitoring.dashboards.labels (include "stoker.labels" $ | fromYaml) | toYaml | nindent 4 }}
   annotations: {{- toYaml $monitoring.dashboards.annotations | nindent 4 }}

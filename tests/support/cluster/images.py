@@ -14,8 +14,8 @@ from io import BytesIO
 from pathlib import Path
 
 from support.cluster.commands import run, succeeds
+from support.deploy import REPOSITORY
 
-REPOSITORY = Path(__file__).parents[3]
 REGISTRY = "localhost"
 PAUSE_IMAGE = f"{REGISTRY}/stoker-e2e-pause:1"
 BASE_IMAGE = f"{REGISTRY}/stoker-e2e-base:bookworm"

@@ -14,8 +14,8 @@ import kubernetes
 from support.cluster import images
 from support.cluster.commands import run
 from support.cluster.local import LocalCluster
+from support.deploy import CHART
 
-CHART = images.REPOSITORY / "charts/stoker"
 NAMED_CLUSTER_SETTINGS = ("KUBECONFIG", "CONTEXT", "SHARED", "REGISTRY", "TAG")
 
 

@@ -1,0 +1,29 @@
+# A pod that sees the volume as the workers do: for copying files, and for `stoker plan`,
+# `inspect` and `verify`. See docs/data.md.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: stoker-shell
+spec:
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 1
+  securityContext:
+    runAsNonRoot: true
+    runAsUser: 1000
+    runAsGroup: 1000
+    fsGroup: 1000
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  containers:
+    - name: shell
+      image: registry.example.com/stoker-worker:0.1.0
+      command: [sleep, infinity]
+      workingDir: /data
+      volumeMounts:
+        - {name: data, mountPath: /data}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+  volumes:
+    - name: data
+      persistentVolumeClaim: {claimName: datasets}

@@ -1,0 +1,1 @@
+"""Programs that maintain the repository. None of them is installed with Stoker."""

@@ -246,7 +246,727 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              seq2seq:
+                description: Fine-tune an encoder-decoder text model.
+                properties:
+                  model:
+                    description: A hub id or a folder that AutoModelForSeq2SeqLM loads, with its tokenizer.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                  train:
+                    description: 'The training pairs: a JSON Lines, JSON, CSV, TSV or Parquet file.'
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                  validation:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: The pairs to evaluate on.
+                  validationFraction:
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    description: Evaluate on this share of the training pairs instead, and do not train
+                      on them.
+                    minimum: 0
+                    maximum: 1
+                  sourceColumn:
+                    default: source
+                    description: 'The column with the model''s input. Dots reach into nested columns:
+                      `translation.en`.'
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  targetColumn:
+                    default: target
+                    description: The column with the text that the model should write.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  prefix:
+                    default: ''
+                    description: 'Put before every source, such as `summarize: `.'
+                    maxLength: 4096
+                    type: string
+                  sourceLanguage:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'For mBART, M2M100 and NLLB: the sources'' language code, such as `en_XX`.'
+                  targetLanguage:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: 'For mBART, M2M100 and NLLB: the targets'' language code.'
+                  maxSourceLength:
+                    maximum: 1000000
+                    minimum: 4
+                    type: integer
+                    description: Cut longer sources to this many tokens. By default 1024, or the model's
+                      limit if lower.
+                  maxTargetLength:
+                    maximum: 1000000
+                    minimum: 4
+                    type: integer
+                    description: Cut longer targets to this many tokens. By default 1024, or the model's
+                      limit if lower.
+                  dropout:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    description: Replaces the model's dropout rate. 0 turns every kind of dropout in the
+                      model off.
+                    maximum: 1
+                  labelSmoothing:
+                    default: 0.0
+                    description: The share of each target's probability that is spread over the vocabulary.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    maximum: 1
+                  lora:
+                    description: Train adapters instead of the whole model.
+                    properties:
+                      rank:
+                        default: 16
+                        description: The adapters' rank.
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        exclusiveMinimum: true
+                        type: number
+                        description: The adapters are scaled by alpha / rank. By default the rank, for
+                          a scale of 1.
+                        minimum: 0
+                      dropout:
+                        default: 0.0
+                        description: Dropout on the adapters' input.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      targetModules:
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 256
+                        minItems: 1
+                        type: array
+                        description: The layers to adapt, by the end of their names. By default the usual
+                          ones for the model.
+                    type: object
+                  trustRemoteCode:
+                    default: false
+                    description: Run the Python code that comes with the model.
+                    type: boolean
+                required:
+                - model
+                - train
+                type: object
+                x-kubernetes-validations:
+                - message: set validation or validationFraction, not both
+                  rule: '!(has(self.validation) && has(self.validationFraction))'
+                - message: set both sourceLanguage and targetLanguage, or neither
+                  rule: has(self.sourceLanguage) == has(self.targetLanguage)
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+              diffusion:
+                description: Train a diffusion model on encoded datasets.
+                properties:
+                  model:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A diffusers pipeline (a hub id or a folder), or one file of denoiser
+                      weights. Without a pipeline, the family, the VAE and the text encoders are those
+                      that encoded the datasets.
+                  revision:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The branch, tag or commit of `model` on the hub. Defaults to main as
+                      the job starts.
+                  config:
+                    type: object
+                    description: The denoiser's config, as in its config.json. Without `model` it is trained
+                      from scratch.
+                    x-kubernetes-preserve-unknown-fields: true
+                  scheduler:
+                    type: object
+                    description: Entries that replace those of the scheduler's config, such as prediction_type
+                      or _class_name. They set the objective and the sampler.
+                    x-kubernetes-preserve-unknown-fields: true
+                  datasets:
+                    description: What to train on. An epoch trains every sample of every dataset, whatever
+                      its shape.
+                    items:
+                      description: The output of an EncodeJob.
+                      properties:
+                        path:
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          description: The `output.path` of a finished EncodeJob.
+                        encodeJob:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: An EncodeJob in this namespace. Training waits for it, holding
+                            no GPU.
+                        stream:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: The stream to learn, when the dataset has several.
+                        conditionStream:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                          description: 'For Wan''s I2V and Fun-InP models: the stream that the model is
+                            given, whole.'
+                        repeats:
+                          default: 1
+                          description: How many times an epoch trains each sample.
+                          maximum: 10000
+                          minimum: 1
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set path or encodeJob
+                        rule: has(self.path) || has(self.encodeJob)
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                  validationFraction:
+                    default: 0.0
+                    description: The share of the samples that is held out, for a loss at fixed noise.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    maximum: 1
+                  lora:
+                    description: Train a LoRA. Without it the whole denoiser is trained.
+                    properties:
+                      rank:
+                        default: 16
+                        description: The rank of each update.
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        exclusiveMinimum: true
+                        type: number
+                        description: Updates are scaled by alpha / rank. Defaults to the rank.
+                        minimum: 0
+                      targetModules:
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        minItems: 1
+                        type: array
+                        description: The ends of the layers' names, such as to_q. Defaults to the family's
+                          usual layers.
+                      startFrom:
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        description: A LoRA to go on from, in any layout that diffusers reads. Its layers
+                          and ranks are kept, in place of `rank`, `alpha` and `targetModules`.
+                    type: object
+                  base:
+                    description: Makes the frozen model smaller.
+                    properties:
+                      precision:
+                        default: auto
+                        description: auto is bf16 on GPUs that have it, and fp32 elsewhere. int8 halves
+                          the memory of bf16.
+                        enum:
+                        - auto
+                        - fp32
+                        - bf16
+                        - int8
+                        type: string
+                      offload:
+                        default: false
+                        description: Keep the frozen blocks in host memory, and copy each layer to the
+                          GPU as it is used.
+                        type: boolean
+                    type: object
+                  timesteps:
+                    description: How noise levels are drawn.
+                    properties:
+                      sampling:
+                        default: auto
+                        description: auto is logitNormal for flow models (flux, wan), and uniform for
+                          the others.
+                        enum:
+                        - auto
+                        - uniform
+                        - logitNormal
+                        type: string
+                      logitMean:
+                        default: 0.0
+                        description: The mean of logitNormal, before the sigmoid. Higher means noisier.
+                        type: number
+                      logitStd:
+                        default: 1.0
+                        description: The deviation of logitNormal, before the sigmoid.
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      shift:
+                        exclusiveMinimum: true
+                        type: number
+                        description: "Moves a level s to shift \xD7 s / (1 + (shift - 1) \xD7 s). Defaults\
+                          \ to the scheduler's own shift, which for Flux grows with the picture."
+                        minimum: 0
+                    type: object
+                    default: {}
+                  captionDropout:
+                    default: 0.0
+                    description: The chance that a sample is trained with the empty caption.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                  minSnrGamma:
+                    exclusiveMinimum: true
+                    type: number
+                    description: Weigh the loss by min-SNR with this limit; 5 is usual.
+                    minimum: 0
+                  emaDecay:
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    description: Keep a moving average of the trained weights, and evaluate and export
+                      that.
+                    maximum: 1
+                  guidance:
+                    default: 1.0
+                    description: 'For Flux models with a guidance input: its value in training.'
+                    minimum: 0
+                    type: number
+                required:
+                - datasets
+                type: object
+                x-kubernetes-validations:
+                - message: set model, or config to train from scratch
+                  rule: has(self.model) || has(self.config)
+                - message: lora needs a model to adapt
+                  rule: has(self.model) || !has(self.lora)
+                - message: base is the frozen model under a lora
+                  rule: has(self.lora) || !has(self.base)
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+              custom:
+                description: Run your own training script.
+                properties:
+                  command:
+                    description: The program and its arguments. No shell reads them.
+                    items:
+                      maxLength: 65536
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  launch:
+                    default: perProcess
+                    description: '`perProcess` runs the command once for each process, with RANK, WORLD_SIZE
+                      and the rest of torchrun''s variables. `perNode` runs it once in each pod, with
+                      the PET_* variables that torchrun reads.'
+                    enum:
+                    - perProcess
+                    - perNode
+                    type: string
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                required:
+                - command
+                type: object
+                x-kubernetes-validations:
+                - message: 'command starts a launcher, which would run once for each process: set launch
+                    to perNode, or name the script itself'
+                  rule: self.launch == 'perNode' || !(self.command[0].matches('(^|/)(torchrun|accelerate|deepspeed|mpirun)$')
+                    || self.command.exists(word, word in ['torch.distributed.run', 'torch.distributed.launch'])
+                    || (size(self.command) > 2 && self.command[0].endsWith('sh') && self.command[2].matches('(^|[^-_.A-Za-z0-9])(torchrun|accelerate
+                    launch) ')))
+              training:
+                description: The optimiser, the batch and the length of training.
+                properties:
+                  globalBatchSize:
+                    default: 8
+                    description: The samples in one step, over all processes. An epoch's last step may
+                      have fewer.
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  microBatchSize:
+                    minimum: 1
+                    type: integer
+                    description: The most samples in one forward pass. By default as many as fit. It leaves
+                      steps alone.
+                  steps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Train for this many steps.
+                  epochs:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: Train for this many passes over the data. Without steps or epochs, one
+                      pass.
+                  learningRate:
+                    default: 0.0001
+                    description: The rate at the end of the warm-up.
+                    minimum: 0
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  schedule:
+                    enum:
+                    - linear
+                    - cosine
+                    - constant
+                    - inverseSqrt
+                    type: string
+                    description: How the rate falls after the warm-up. By default linear for seq2seq,
+                      and otherwise constant.
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  warmupSteps:
+                    minimum: 0
+                    type: integer
+                    description: Raise the rate from 0 over this many steps.
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  warmupRatio:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: Raise the rate from 0 over this share of all steps.
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  optimizer:
+                    default: adamw
+                    description: '`adafactor` needs almost no memory for its state.'
+                    enum:
+                    - adamw
+                    - adafactor
+                    type: string
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  beta1:
+                    default: 0.9
+                    description: AdamW's decay of the mean gradient.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                    maximum: 1
+                  beta2:
+                    default: 0.999
+                    description: AdamW's decay of the mean squared gradient.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                    maximum: 1
+                  epsilon:
+                    default: 1.0e-08
+                    description: AdamW's guard against division by zero.
+                    exclusiveMinimum: true
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                    minimum: 0
+                  weightDecay:
+                    default: 0.0
+                    description: Decoupled weight decay, on all but biases and norms.
+                    minimum: 0
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  maxGradNorm:
+                    default: 1.0
+                    description: Clip the gradient to this norm. 0 turns clipping off.
+                    minimum: 0
+                    type: number
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  emaDecay:
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    description: Keep a moving average of the weights, such as 0.999, and evaluate and
+                      export that.
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                    minimum: 0
+                    maximum: 1
+                  precision:
+                    default: auto
+                    description: What to compute in; trained weights stay in fp32. `auto` is bf16 on the
+                      GPUs that have it. fp16 is not offered, since T5 overflows in it.
+                    enum:
+                    - auto
+                    - bf16
+                    - fp32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  parallelism:
+                    default: ddp
+                    description: '`ddp` keeps the whole model on every GPU. `fsdp` shares it out, with
+                      its optimiser state.'
+                    enum:
+                    - ddp
+                    - fsdp
+                    type: string
+                  gradientCheckpointing:
+                    default: false
+                    description: 'Compute activations twice instead of keeping them: slower, in much less
+                      memory.'
+                    type: boolean
+                  seed:
+                    default: 0
+                    description: Decides the order of the samples and everything else that is random.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                type: object
+                x-kubernetes-validations:
+                - message: set steps or epochs, not both
+                  rule: '!(has(self.steps) && has(self.epochs))'
+                - message: set warmupSteps or warmupRatio, not both
+                  rule: '!(has(self.warmupSteps) && has(self.warmupRatio))'
+                - rule: has(self.schedule) == has(oldSelf.schedule)
+                  message: schedule cannot be changed, since it defines the job's result
+                - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps)
+                  message: warmupSteps cannot be changed, since it defines the job's result
+                - rule: has(self.warmupRatio) == has(oldSelf.warmupRatio)
+                  message: warmupRatio cannot be changed, since it defines the job's result
+                - rule: has(self.emaDecay) == has(oldSelf.emaDecay)
+                  message: emaDecay cannot be changed, since it defines the job's result
+                default: {}
+              evaluation:
+                description: When and how to evaluate.
+                properties:
+                  everySteps:
+                    minimum: 1
+                    type: integer
+                    description: Evaluate after this many steps.
+                  everyEpochs:
+                    minimum: 1
+                    type: integer
+                    description: Evaluate after this many epochs.
+                  metric:
+                    enum:
+                    - loss
+                    - bleu
+                    - chrf
+                    - rouge1
+                    - rouge2
+                    - rougeL
+                    - rougeLsum
+                    - exactMatch
+                    type: string
+                    description: The score that picks the model to export. By default `loss` for seq2seq;
+                      a diffusion job exports its last step.
+                  patience:
+                    minimum: 1
+                    type: integer
+                    description: Stop after this many evaluations in a row without a better score.
+                  verdictDelaySteps:
+                    default: 20
+                    description: Training goes on while texts are scored, so an early stop lands this
+                      many steps after its evaluation, and at the latest on the next evaluation's step.
+                    minimum: 0
+                    type: integer
+                  generate:
+                    default: false
+                    description: 'For seq2seq: generate and score texts even when the metric is `loss`.'
+                    type: boolean
+                  beams:
+                    default: 1
+                    description: 'For seq2seq: the width of the beam search. 1 is greedy.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  maxNewTokens:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: 'For seq2seq: the longest text to generate. By default a quarter above
+                      the longest target.'
+                  prompts:
+                    items:
+                      description: A picture or video that every evaluation samples, from the same noise.
+                      properties:
+                        text:
+                          description: The caption.
+                          maxLength: 8192
+                          type: string
+                        negative:
+                          maxLength: 8192
+                          type: string
+                          description: What guidance steers away from. Defaults to the empty caption.
+                        width:
+                          maximum: 8192
+                          minimum: 8
+                          type: integer
+                          description: In pixels. Defaults to that of the datasets' most common shape.
+                        height:
+                          maximum: 8192
+                          minimum: 8
+                          type: integer
+                          description: In pixels. Defaults to that of the datasets' most common shape.
+                        frames:
+                          maximum: 1025
+                          minimum: 1
+                          type: integer
+                          description: 'For wan: 1, 5, 9 and so on. Defaults to that of the datasets''
+                            most common shape.'
+                        fps:
+                          default: 16
+                          description: The frame rate of the saved video.
+                          maximum: 240
+                          minimum: 1
+                          type: integer
+                        steps:
+                          default: 25
+                          description: The number of denoising steps.
+                          maximum: 1000
+                          minimum: 1
+                          type: integer
+                        guidance:
+                          minimum: 0
+                          type: number
+                          description: The guidance scale; 1 turns it off. Defaults to that of the family's
+                            pipeline.
+                        seed:
+                          minimum: 0
+                          type: integer
+                          description: The seed of the noise. Defaults to the prompt's place in the list,
+                            from 0.
+                        image:
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          description: 'For Wan''s I2V and Fun-InP models: the first frame, or with `conditionStream`
+                            the clip.'
+                        lastImage:
+                          maxLength: 4096
+                          minLength: 1
+                          type: string
+                          description: 'For a model trained with firstAndLastFrame: the last frame.'
+                      required:
+                      - text
+                      type: object
+                    maxItems: 256
+                    type: array
+                    description: 'For diffusion: what to sample at each evaluation.'
+                type: object
+                x-kubernetes-validations:
+                - message: set everySteps or everyEpochs, not both
+                  rule: '!(has(self.everySteps) && has(self.everyEpochs))'
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
+                default: {}
+              checkpoint:
+                description: When to save.
+                properties:
+                  everySteps:
+                    minimum: 1
+                    type: integer
+                    description: Save after this many steps.
+                  everyEpochs:
+                    minimum: 1
+                    type: integer
+                    description: Save after this many epochs.
+                  everyMinutes:
+                    default: 10
+                    description: Save when the last checkpoint is this old.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  keep:
+                    default: 2
+                    description: How many of the newest checkpoints to keep. The best one is kept besides.
+                    minimum: 1
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: set everySteps or everyEpochs, not both
+                  rule: '!(has(self.everySteps) && has(self.everyEpochs))'
+                default: {}
+              output:
+                description: Where the results go. Your own script needs none.
+                properties:
+                  path:
+                    description: A folder or an s3:// address for model/, checkpoints/, samples/ and history.jsonl.
+                      A job resumes from the checkpoints that it finds there.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                required:
+                - path
+                type: object
+                x-kubernetes-validations:
+                - message: cannot be changed, since it defines the job's result
+                  rule: self == oldSelf
             type: object
+            x-kubernetes-validations:
+            - message: set exactly one of seq2seq, diffusion and custom
+              rule: '[has(self.seq2seq), has(self.diffusion), has(self.custom)].filter(given, given).size()
+                == 1'
+            - message: output.path is required
+              rule: has(self.custom) || has(self.output)
+            - message: evaluation.prompts is for diffusion jobs
+              rule: has(self.diffusion) || !has(self.evaluation.prompts)
+            - message: evaluation.metric must be loss, unless the job is seq2seq
+              rule: has(self.seq2seq) || !has(self.evaluation.metric) || self.evaluation.metric == 'loss'
+            - message: evaluation needs seq2seq.validation or seq2seq.validationFraction
+              rule: '!has(self.seq2seq) || has(self.seq2seq.validation) || has(self.seq2seq.validationFraction)
+                || !(has(self.evaluation.metric) || has(self.evaluation.patience) || has(self.evaluation.everySteps)
+                || has(self.evaluation.everyEpochs))'
+            - message: evaluation.patience needs evaluation.everySteps or evaluation.everyEpochs
+              rule: '!has(self.evaluation.patience) || has(self.evaluation.everySteps) || has(self.evaluation.everyEpochs)'
+            - rule: has(self.seq2seq) == has(oldSelf.seq2seq)
+              message: seq2seq cannot be changed, since it defines the job's result
+            - rule: has(self.diffusion) == has(oldSelf.diffusion)
+              message: diffusion cannot be changed, since it defines the job's result
+            - rule: has(self.output) == has(oldSelf.output)
+              message: output cannot be changed, since it defines the job's result
           status:
             description: The state of the job, written by the operator.
             properties:

@@ -1,0 +1,53 @@
+"""LoRA adapters, through peft."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker_api.lora import Lora
+from stoker_api.protocol import BadInput
+
+
+def add_lora(model: nn.Module, lora: Lora, default_targets: str | Sequence[str]) -> Any:
+    """Freeze the model, give it fp32 adapters in place, and return peft's config for them."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers = [name for name, _ in model.named_modules()]
+    for target in lora.target_modules or []:
+        # peft is content when any one matches, so a mistyped name would go unnoticed.
+        if not any(f".{layer}".endswith(f".{target}") for layer in layers):
+            raise BadInput(
+                "LoraInvalid",
+                f"lora.targetModules names {target}, but no layer's name ends so. "
+                f"The model's linear layers are: {', '.join(linear_layer_names(model))}.",
+            )
+    targets = lora.target_modules or default_targets
+    config = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or lora.rank,
+        lora_dropout=lora.dropout,
+        target_modules=targets if isinstance(targets, str) else list(targets),
+    )
+    model.requires_grad_(False)
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:
+        cause = " ".join(str(error).split())[:400]
+        raise BadInput("LoraInvalid", f"lora.targetModules cannot be adapted: {cause}") from error
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return config
+
+
+def linear_layer_names(model: nn.Module) -> list[str]:
+    """The last parts of the linear layers' names."""
+    linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    return sorted({name.rpartition(".")[2] for name in linear})
+
+
+def adapter_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Trained parameters under the names that LoRA files use: `<layer>.lora_A.weight`."""
+    return {name.replace(".default", ""): tensor for name, tensor in weights.items()}

@@ -26,7 +26,7 @@ def s3_server(folder):
         *["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"],
         *["-s3", f"-s3.config={folder / 's3.json'}", "-s3.port.iceberg=0"],
         *["-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=0"],
-        *["-master.telemetry=false", "-master.raftHashicorp", "-master.electionTimeout=1s"],
+        *["-master.telemetry=false", "-master.peers=none"],
         *(f"-{flag}={port}" for flag, port in ports.items()),
     ]
     with (folder / "weed.log").open("w") as log:

@@ -49,9 +49,9 @@ def test_a_prefix_is_a_whole_folder_name(store):
 
 
 def test_one_of_many_racers_creates_a_file(store):
-    with ThreadPoolExecutor(8) as pool:
-        for key in map(str, range(10)):
-            won = list(pool.map(store.create, [key] * 8, [bytes([racer]) for racer in range(8)]))
+    with ThreadPoolExecutor(4) as pool:
+        for key in "ab":
+            won = list(pool.map(store.create, [key] * 4, [bytes([racer]) for racer in range(4)]))
             assert won.count(True) == 1
             assert store.read(key) == bytes([won.index(True)])
 

@@ -1,0 +1,38 @@
+"""What the benchmarks share: fair timing and one way to print it."""
+
+import statistics
+import time
+
+import torch
+
+
+def interleaved(contenders, rounds, device="cpu"):
+    """Seconds for each contender in each round. They take turns, so that noise hits all alike."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            _finish(device)
+            start = time.perf_counter()
+            work()
+            _finish(device)
+            seconds[name].append(time.perf_counter() - start)
+    return seconds
+
+
+def print_comparison(title, seconds, ours="stoker"):
+    """Each median with its range, and how many times faster ours is."""
+    print(title)
+    for name, times in seconds.items():
+        median = statistics.median(times)
+        line = f"  {name:24} {median:8.3f} s ({min(times):.3f}-{max(times):.3f})"
+        ratio = median / statistics.median(seconds[ours])
+        print(line if name == ours else f"{line}  {ours} is {ratio:.2f} x", flush=True)
+
+
+def relative_error(result, expected):
+    return ((result.float() - expected).norm() / expected.norm()).item()
+
+
+def _finish(device):
+    if str(device).startswith("cuda"):
+        torch.cuda.synchronize()

@@ -1,0 +1,50 @@
+"""Winograd's F(4,3): four outputs of a three-tap filter from six products, in place of twelve.
+
+    outputs = OUTPUT @ ((KERNEL @ taps) * (INPUT @ inputs))
+
+Here the product is a whole convolution over the other axes, so it halves the work for each axis
+that it is applied to. The matrices interpolate at 0, 1, -1, 2, -2 and infinity.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_INPUT = torch.tensor(
+    [
+        [4.0, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_KERNEL = torch.tensor([[6.0, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]])
+_OUTPUT = torch.tensor(
+    [[1.0, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+)
+
+
+def mix_taps(weight: Tensor) -> Tensor:
+    """[out, in, 3, ...] -> [6, out, in, ...]"""
+    return torch.tensordot(_KERNEL.to(weight) / 24, weight, ([1], [2]))
+
+
+def mix(inputs: Tensor) -> Tensor:
+    """[4 x groups + 2, ...] -> [6, groups, ...]. Each group shares two inputs with the next."""
+    groups = inputs.flatten(1).unfold(0, 6, 4).transpose(1, 2)
+    mixed = inputs.new_empty(6, len(groups), groups.shape[2])
+    matrix = _INPUT.to(inputs).expand(len(groups), 6, 6)
+    torch.bmm(matrix, groups, out=mixed.transpose(0, 1))
+    return mixed.view(6, len(groups), *inputs.shape[1:])
+
+
+def unmix(products: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    """Six of [groups, ...] -> [4 x groups, ...]"""
+    groups, *shape = products[0].shape
+    stacked = torch.stack(list(products), 1).view(groups, 6, -1)
+    out = stacked.new_empty(4 * groups, *shape) if out is None else out
+    torch.bmm(_OUTPUT.to(stacked).expand(groups, 4, 6), stacked, out=out.view(groups, 4, -1))
+    return out

@@ -252,3 +252,16 @@ def _renamed(weights, names):
             key = re.sub(pattern, replacement, key)
         renamed[key] = tensor
     return renamed
+
+
+def pictures(count, frames, height, width, seed=0):
+    """Smooth uint8 [B, T, H, W, 3], which an encoder tells apart better than noise."""
+    coarse = torch.rand(count, 3, 2, 4, 4, generator=torch.Generator().manual_seed(seed))
+    smooth = torch.nn.functional.interpolate(coarse, (frames, height, width), mode="trilinear")
+    return (smooth * 255).byte().permute(0, 2, 3, 4, 1).contiguous()
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
+    return float((found - expected).norm() / expected.norm())

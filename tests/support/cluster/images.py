@@ -37,7 +37,7 @@ def build(layout):
         images = {f"{REGISTRY}/stoker-{t}:{tag}": id_ for t, id_ in zip(TARGETS, ids, strict=True)}
         images[PAUSE_IMAGE] = PAUSE_IMAGE
         for name, image in images.items():
-            run("buildah", "push", "--disable-compression", image, f"oci:{layout}:{name}")
+            _export(image, name, layout)
         entries = json.loads((layout / "index.json").read_text())["manifests"]
     return [entry for entry in entries if _name(entry) in images], tag
 
@@ -66,6 +66,21 @@ def load(layout, entries, socket):
         tar.addfile(member, BytesIO(index))
     if importer.returncode:
         raise RuntimeError(f"containerd at {socket} did not take the images")
+
+
+def _export(image, name, layout):
+    """Adds an image to the layout, in under a second when only its last layer is new."""
+    details = json.loads(run("buildah", "inspect", "--type=image", image))
+    lower = details["OCIv1"]["rootfs"]["diff_ids"][:-1]
+    if not all((layout / _blob(digest)).exists() for digest in lower):
+        # buildah gzips every layer on every push to a layout, except one that it finds there
+        # uncompressed. Only its `dir:` format writes layers that way.
+        (layout / "blobs/sha256").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=layout) as folder:
+            run("buildah", "push", "--disable-compression", image, f"dir:{folder}")
+            for digest in set(lower):
+                Path(folder, digest.removeprefix("sha256:")).replace(layout / _blob(digest))
+    run("buildah", "push", image, f"oci:{layout}:{name}")
 
 
 def _name(entry):

@@ -58,12 +58,16 @@ def load(*paths: Path, overrides: Sequence[str] = ()) -> list[Job]:
 def read(path: Path) -> list[dict[str, Any]]:
     """Every object in a YAML or JSON file, unchecked."""
     try:
-        with path.open("rb") as stream:
-            documents = [each for each in yaml.load_all(stream, _KubectlLoader) if each is not None]
+        data = path.read_bytes()
+        # JSON may be indented with tabs, which YAML forbids.
+        parsed = (
+            [json.loads(data)] if path.suffix == ".json" else yaml.load_all(data, _KubectlLoader)
+        )
+        documents = [document for document in parsed if document is not None]
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise ManifestError(f"{path}: not valid YAML: {error}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ManifestError(f"{path}: not valid YAML or JSON: {error}") from None
     if not all(isinstance(document, dict) for document in documents):
         raise ManifestError(f"{path}: each document must be an object with apiVersion and kind")
     return [

@@ -64,7 +64,7 @@ def test_wan_at_any_length_size_and_chunking(device, chunk_bytes, monkeypatch):
     monkeypatch.setitem(wan_vae._CHUNK_BYTES, device, chunk_bytes)
     vae = seeded(AutoencoderKLWan, base_dim=32, dim_mult=[1, 1, 2, 2]).to(device)
     encoder = WanEncoder(vae)
-    for shape in [(1, 40, 24), (5, 8, 8), (13, 24, 40), (37, 16, 24), (1, 136, 256)]:
+    for shape in [(1, 40, 24), (5, 8, 16), (13, 24, 40), (37, 16, 24), (1, 136, 256)]:
         frames = pictures(*shape, device)
         assert error(encoder(frames), reference(vae, frames)) < 1e-4, shape
 

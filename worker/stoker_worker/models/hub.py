@@ -76,7 +76,7 @@ class Hub:
         """Report a heartbeat whenever the cache grows, whichever process is filling it."""
         if self._process is None:
             return download()
-        blobs = LocalStore(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"))
+        cache = _cache_of(repository)
         reporter, size = self._process.reporter, -1
         before = reporter.state["phase"], reporter.state.get("detail", "")
         pool = ThreadPoolExecutor(1)
@@ -85,7 +85,7 @@ class Hub:
         while wait([future], timeout=1).not_done:
             if self._process.stop.is_set():
                 raise Interrupted
-            if (grown := sum(entry.size for entry in blobs.list("blobs"))) != size:
+            if (grown := sum(entry.size for entry in cache.list("blobs"))) != size:
                 size = grown
                 reporter.phase(Phase.DOWNLOAD, f"Downloading {repository}: {size / 1e9:.1f} GB")
         reporter.phase(*before)
@@ -179,8 +179,12 @@ def _resolve(name: str, repository: str, revision: str | None) -> dict[str, Any]
     return {"revision": info.sha, "files": files}
 
 
+def _cache_of(repository: str) -> LocalStore:
+    return LocalStore(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"))
+
+
 def _cached(name: str, repository: str, revision: str | None, cause: Exception) -> dict[str, Any]:
-    cache = LocalStore(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"))
+    cache = _cache_of(repository)
     revision = revision or "main"
     if cache.exists(f"refs/{revision}"):
         revision = cache.read(f"refs/{revision}").decode().strip()

@@ -86,10 +86,14 @@ class ModelSource:
         """The local file, or the local folder with its settings and one form of its weights."""
         return self._fetch([self.path] if self.is_file else self._settings() + self._weights())
 
+    def fetch_weight_files(self) -> list[Path]:
+        files = self._tensor_files()
+        root = self.repository.fetch(files)
+        return [root / file for file in files]
+
     def weights_digest(self) -> str:
         """Identifies the weights by content: a copy on a volume matches the hub's original."""
-        files = [self.path] if self.is_file else self._weights()
-        return self._digest([file for file in files if not file.endswith(".index.json")])
+        return self._digest(self._tensor_files())
 
     def settings_digest(self) -> str:
         """Identifies the files of `fetch_settings` by content."""
@@ -115,6 +119,10 @@ class ModelSource:
             message = f"{self.name} is not a model folder: it has no config.json or tokenizer."
             raise BadInput("ModelIncomplete", message)
         return files
+
+    def _tensor_files(self) -> list[str]:
+        files = [self.path] if self.is_file else self._weights()
+        return [file for file in files if not file.endswith(".index.json")]
 
     def _weights(self) -> list[str]:
         name = next(filter(self.has, _WEIGHTS), None)

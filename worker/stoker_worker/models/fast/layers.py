@@ -42,8 +42,8 @@ def turn_over(frames: Tensor) -> Tensor:
 
 
 def scale_pixels(pixels: Tensor, dtype: torch.dtype) -> Tensor:
-    """uint8 to [-1, 1], rounded once."""
-    return pixels.float().div_(127.5).sub_(1).to(dtype)
+    """0..255 to [-1, 1], rounded once."""
+    return pixels.to(torch.float32, copy=True).div_(127.5).sub_(1).to(dtype)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -1,0 +1,151 @@
+"""The real hub client against a small hub on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from stoker_api.protocol import BadInput
+from stoker_worker.models.hub import Hub
+from stoker_worker.process import Process
+from stoker_worker.storage import open_store
+
+FIRST, SECOND = "1" * 40, "2" * 40
+FILES = {
+    "model_index.json": b"{}",
+    "vae/config.json": b'{"width": 8}',
+    "vae/diffusion_pytorch_model.safetensors": b"weights",
+    "vae/diffusion_pytorch_model.fp16.safetensors": b"the same, in half",
+    "vae/diffusion_pytorch_model.bin": b"the same, pickled",
+    "transformer/diffusion_pytorch_model.safetensors": b"not needed for encoding",
+}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if "/owner/model" not in self.path:
+            return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        if self.path.startswith("/api/"):
+            return self.reply(200, self.listing())
+        if self.server.gated:
+            return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        revision, name = re.search("/resolve/([^/]+)/(.*)", self.path).groups()
+        if self.command == "GET":
+            self.server.downloads.append((revision, name))
+        etag = hashlib.sha256(FILES[name]).hexdigest()
+        return self.reply(200, FILES[name], {"X-Repo-Commit": revision, "ETag": etag})
+
+    do_HEAD = do_GET
+
+    def listing(self):
+        files = [
+            {"rfilename": name} | ({} if name.endswith(".json") else {"lfs": self.large_file(data)})
+            for name, data in FILES.items()
+        ]
+        return json.dumps(
+            {"id": "owner/model", "sha": self.server.main, "siblings": files}
+        ).encode()
+
+    def large_file(self, data):
+        return {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}
+
+    def reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.main, server.gated, server.downloads = FIRST, False, []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_CACHE": str(tmp_path / "cache/hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.chdir(tmp_path)
+        yield server
+        server.shutdown()
+
+
+def hub_of(job):
+    return Hub(open_store("output"), Process(job_uid=job, device=None))
+
+
+def test_many_ranks_download_only_the_needed_files_once(server):
+    def fetch(_):
+        return hub_of("a").locate("owner/model").part("vae").fetch_weights()
+
+    with ThreadPoolExecutor(4) as ranks:
+        (folder,) = set(ranks.map(fetch, range(4)))
+    assert (folder / "diffusion_pytorch_model.safetensors").read_bytes() == b"weights"
+    assert sorted(server.downloads) == [
+        (FIRST, "vae/config.json"),
+        (FIRST, "vae/diffusion_pytorch_model.safetensors"),
+    ]
+
+
+def test_a_job_keeps_its_revision_when_main_moves(server):
+    assert hub_of("a").locate("owner/model").revision == FIRST
+    server.main = SECOND
+    assert hub_of("a").locate("owner/model/vae").revision == FIRST
+    assert hub_of("b").locate("owner/model").revision == SECOND
+
+
+def test_a_copy_has_the_digest_of_its_original_which_needs_no_download(server, tmp_path):
+    original = Hub().locate("owner/model/vae").weights_digest()
+    assert server.downloads == []
+    (tmp_path / "copy.safetensors").write_bytes(b"weights")
+    assert Hub().locate("copy.safetensors").weights_digest() == original
+
+
+def test_a_remembered_digest_follows_its_file(server, tmp_path):
+    for data in (b"a" * 2**21, b"b" * (2**21 + 1)):
+        (tmp_path / "large").write_bytes(data)
+        for _ in range(2):
+            assert Hub().digest(tmp_path / "large") == hashlib.sha256(data).hexdigest()
+
+
+def test_without_the_hub_the_cache_serves(server, monkeypatch):
+    online = Hub().locate("owner/model/vae")
+    folder = online.fetch_weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    offline = Hub().locate("owner/model/vae")
+    assert offline.fetch_weights() == folder
+    assert offline.weights_digest() == online.weights_digest()
+    with pytest.raises(BadInput, match="cannot be reached"):
+        Hub().locate("owner/other")
+
+
+def test_a_gated_model_asks_for_a_token(server):
+    server.gated = True
+    with pytest.raises(BadInput, match=r"gated.*HF_TOKEN"):
+        hub_of("a").locate("owner/model/vae").fetch_weights()
+
+
+@pytest.mark.parametrize(
+    "name", ["models/Wan2.1_VAE.pth", "/absent", "not a name!", "owner/model/absent"]
+)
+def test_a_missing_model_is_named(server, name):
+    with pytest.raises(BadInput, match=re.escape(name.rpartition("/")[2])) as refusal:
+        Hub().locate(name)
+    assert refusal.value.reason == "ModelNotFound"

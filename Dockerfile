@@ -22,11 +22,11 @@ ENV PATH=/opt/stoker/bin:$PATH PYTHONUNBUFFERED=1
 
 # Stoker's own code, laid out under /install as it lies in both images.
 FROM runtime AS source
-ARG PIP_CERT
-ARG PIP_EXTRA_INDEX_URL
-ARG PIP_FIND_LINKS
-ARG PIP_INDEX_URL
-ARG PIP_NO_INDEX
+ARG PIP_CERT=
+ARG PIP_EXTRA_INDEX_URL=
+ARG PIP_FIND_LINKS=
+ARG PIP_INDEX_URL=
+ARG PIP_NO_INDEX=
 COPY --from=requirements /requirements/build.txt /requirements/constraints.txt /requirements/
 RUN pip install --no-cache-dir -c /requirements/constraints.txt -r /requirements/build.txt
 COPY . /source
@@ -34,11 +34,11 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation --root /install /s
 
 
 FROM runtime AS operator
-ARG PIP_CERT
-ARG PIP_EXTRA_INDEX_URL
-ARG PIP_FIND_LINKS
-ARG PIP_INDEX_URL
-ARG PIP_NO_INDEX
+ARG PIP_CERT=
+ARG PIP_EXTRA_INDEX_URL=
+ARG PIP_FIND_LINKS=
+ARG PIP_INDEX_URL=
+ARG PIP_NO_INDEX=
 COPY --from=requirements /requirements/operator.txt /requirements/constraints.txt /requirements/
 RUN pip install --no-cache-dir -c /requirements/constraints.txt -r /requirements/operator.txt
 USER 1000:1000
@@ -54,11 +54,11 @@ RUN if [ -n "$SYSTEM_PACKAGES" ]; then \
       apt-get update && apt-get install -y --no-install-recommends $SYSTEM_PACKAGES \
       && rm -rf /var/lib/apt/lists/*; \
     fi
-ARG PIP_CERT
-ARG PIP_EXTRA_INDEX_URL
-ARG PIP_FIND_LINKS
-ARG PIP_INDEX_URL
-ARG PIP_NO_INDEX
+ARG PIP_CERT=
+ARG PIP_EXTRA_INDEX_URL=
+ARG PIP_FIND_LINKS=
+ARG PIP_INDEX_URL=
+ARG PIP_NO_INDEX=
 COPY --from=requirements /requirements/worker.txt /requirements/constraints.txt /requirements/
 # On Linux, pip's default build of torch is the CUDA one and brings the CUDA libraries with it.
 RUN pip install --no-cache-dir -c /requirements/constraints.txt -r /requirements/worker.txt

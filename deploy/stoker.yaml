@@ -68,7 +68,7 @@ rules:
     verbs: [get]
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
-    verbs: [create, patch, delete]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -10,7 +10,9 @@ PATH=$prefix/bin:$PATH:/usr/sbin:/sbin
 
 # Each entry is PROGRAM:PACKAGE.
 debian=(ffmpeg:ffmpeg promtool:prometheus)
-conda=(helm:kubernetes-helm=4)
+conda=()
+# Helm 3 may be there, but lacks options that the tests use.
+[[ $(helm version --short 2>/dev/null) == v[4-9]* ]] || conda+=(helm-4:kubernetes-helm=4)
 add_test() {
   conda+=(weed:seaweedfs=4)
 }
@@ -19,7 +21,8 @@ add_e2e() {
     /usr/lib/cni/bridge:containernetworking-plugins git:git ip:iproute2 iptables:iptables
     mmdebstrap:mmdebstrap openssl:openssl prometheus:prometheus runc:runc)
   conda+=(coredns:coredns etcd:etcd kube-apiserver:kubernetes-server=1.34
-    kubectl:kubernetes-client=1.34 kubelet:kubernetes-node=1.34)
+    kube-apiserver:kubernetes-client=1.34 kubectl:kubernetes-client=1.34
+    kubelet:kubernetes-node=1.34)
 }
 case ${1:-} in
   test) add_test ;;

@@ -43,7 +43,7 @@ def namespace(installed):
 def pytest_runtest_makereport(item, call):
     """Adds the jobs, pods, events and logs to the report of a failed test."""
     report = yield
-    if report.failed and call.when == "call":
+    if report.failed and call.when != "teardown":
         used = {value for value in item.funcargs.values() if isinstance(value, Namespace)}
         report.sections += [(f"namespace {each.name}", each.describe()) for each in used]
     return report

@@ -68,7 +68,7 @@ rules:
     verbs: [get]
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
-    verbs: [create, patch, delete]
+    verbs: [create, patch]
   {{- if $.Values.networkPolicy.enabled }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kubernetes import client
+from prometheus_client.parser import text_string_to_metric_families
+from urllib3.exceptions import HTTPError
 
 from stoker_api.base import API_VERSION, GROUP, VERSION
 from stoker_api.jobs import KINDS
@@ -112,6 +114,20 @@ class Namespace:
         )
         return json.loads(reply.data)["items"]
 
+    def metrics(self, pod):
+        """What a pod serves at /metrics, through the API server. Empty if it does not answer."""
+        ports = [port for each in pod["spec"]["containers"] for port in each.get("ports", [])]
+        port = next(port["containerPort"] for port in ports if port["name"] == "metrics")
+        api = client.CoreV1Api(self.cluster.api)
+        try:
+            reply = api.connect_get_namespaced_pod_proxy_with_path_without_preload_content(
+                f"{pod['metadata']['name']}:{port}", self.name, "metrics", _request_timeout=3.0
+            )
+        except HTTPError:
+            return ""
+        text = reply.data.decode()
+        return text if reply.status == 200 else ""
+
     def operator_pods(self):
         return self.pods("app.kubernetes.io/component=operator")
 
@@ -170,6 +186,31 @@ class Job:
         newest = max((assigned["attempt"] for assigned, _ in running), default=None)
         running.sort(key=lambda pair: pair[0]["node_rank"])
         return [pod for assigned, pod in running if assigned["attempt"] == newest]
+
+    def live(self, pod, metric):
+        """The sum of a metric's series on a pod, now. The status follows some seconds later."""
+        families = text_string_to_metric_families(self.namespace.metrics(pod))
+        return sum(s.value for family in families for s in family.samples if s.name == metric)
+
+    def wait_until_working(self, after_attempt=0, timeout=300):
+        """A later attempt's pods, by rank, once each has done work. None if the job is over."""
+
+        def working(status):
+            run = status.get("run", {})
+            if status.get("phase") == "Succeeded":
+                return True
+            if not run.get("active") or run["attempt"] <= after_attempt:
+                return False
+            pods[:] = self.ranked_pods()
+            return len(pods) == len(run["members"]) and all(
+                self.live(pod, "stoker_attempt") == run["attempt"]
+                and self.live(pod, "stoker_work_items_total")
+                for pod in pods
+            )
+
+        pods = []
+        status = self.wait(working, f"work in an attempt after {after_attempt}", timeout)
+        return None if status["phase"] == "Succeeded" else pods
 
     def logs(self, pod):
         return self.namespace.kubectl("logs", pod["metadata"]["name"], "--container=worker")

@@ -46,6 +46,7 @@ class Descriptor(_Section):
     format_version: int = FORMAT_VERSION
     complete: bool
     digest: str  # of the rows' ids and keys: equal for equal datasets, however they were sharded
+    key: str  # of the recipe and the weights
     source: str
     recipe: dict[str, Any]
     model: dict[str, Any]  # `Encoder.describe()`

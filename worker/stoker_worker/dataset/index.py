@@ -4,6 +4,7 @@ It is gzipped JSON Lines with one `Part` to a line, so it streams in little memo
 """
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -67,12 +68,25 @@ class Record:
     reason: str = ""
     text: str = ""  # the key of the caption and the weights that made the text tensors
     tokens: int = 0
+    caption_file: str = ""
     streams: dict[str, Media] = field(default_factory=dict)
 
     @property
     def row_count(self) -> int:
         """In each stream."""
         return next((len(media.rows) for media in self.streams.values()), 0)
+
+    @property
+    def cause(self) -> str:
+        """The reason without its figures, to count like ones together."""
+        return re.sub(r"(?<![\w.])\d[\d,.x]*", "N", self.reason)
+
+    def encode(self) -> str:
+        return _RECORD.dump_json(self, exclude_defaults=True).decode()
+
+    @staticmethod
+    def decode(text: str) -> "Record":
+        return _RECORD.validate_json(text)
 
 
 @dataclass(slots=True)
@@ -98,6 +112,7 @@ class Part:
         return _PART.validate_json(line)
 
 
+_RECORD = TypeAdapter(Record)
 _PART = TypeAdapter(Part)
 
 

@@ -1,0 +1,161 @@
+"""What a run has to do: the source, less what the output already holds."""
+
+import math
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset.index import Part, Record
+from stoker_worker.encode.inventory import Inventory
+from stoker_worker.encode.ledger import Tally, tally_of
+from stoker_worker.encode.recipe import Recipe
+from stoker_worker.encode.sample import Earlier, Sample
+from stoker_worker.encode.source import MISSING, scan
+
+_SHARD_BYTES = 256 * 2**20
+_SHARD_SAMPLES = 64
+_BATCH = 4096
+
+
+class Plan:
+    """A part whose rows are all current is kept as it is. The others' samples are planned again,
+    each with its earlier result, from which a worker copies the tensors that still hold."""
+
+    def __init__(
+        self, recipe: Recipe, inventory: Inventory, job_uid: str, beat: Callable[[], None]
+    ) -> None:
+        self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
+        self.total = 0
+        self.settled: list[bytes] = []  # encoded parts, which go into the new index unchanged
+        self.tally: Tally = Counter()  # of their samples
+        self.published_rows = 0
+        self.at_risk: dict[str, int] = {}  # published rows, by the id of a sample to be redone
+        self.removed_rows = 0
+        self._stamps: dict[str, str] = {}  # of the samples that are still to do
+        self._earlier: dict[str, tuple[Earlier, bool]] = {}
+        self._missing: set[str] = set()
+        self._missing_rows = 0
+        # On disk, since the captions of a large table would not fit in memory.
+        self._spool = tempfile.SpooledTemporaryFile(32 * 2**20)  # noqa: SIM115
+        inventory.refuse_foreign_files()
+        self._scan(beat)
+        for part in inventory.published_parts():
+            self._count_published(part, self._take_up(part))
+            beat()
+        for part in inventory.staged_parts():
+            self._take_up(part)
+            beat()
+
+    def __len__(self) -> int:
+        return len(self._stamps)
+
+    def samples(self) -> Iterator[Sample]:
+        """Those that are to do, in the source's order."""
+        self._spool.seek(0)
+        while batch := pickle.load(self._spool):
+            for sample in batch:
+                if sample.id in self._earlier:
+                    yield sample._replace(earlier=self._earlier[sample.id][0])
+                elif sample.id in self._stamps:
+                    yield sample
+
+    def settle(self, records: list[Record]) -> None:
+        """Samples that are skipped or failed without a worker."""
+        self._keep(Part("", {}, records))
+
+    def check_removals(self, more_rows: int = 0) -> None:
+        removed, rows = self.removed_rows + more_rows, self.published_rows
+        # A table whose files are half gone fails the job anyway, so it must not remove them.
+        too_many = 2 * removed > rows or 0 < rows <= 2 * self._missing_rows
+        if too_many and not self.recipe.spec.allow_removals:
+            raise BadInput(
+                "TooManyRemovals",
+                f"This run would remove {removed:,} of the output's {rows:,} rows, since their "
+                f"samples left {self.recipe.spec.source.path} or can no longer be encoded. Nothing "
+                "was removed. Check that the source is whole, or set allowRemovals: true.",
+            )
+
+    def _scan(self, beat: Callable[[], None]) -> None:
+        samples: list[Sample] = []
+        excluded: list[Record] = []
+        for found in scan(self.recipe, self._inventory.output, self._job_uid):
+            if isinstance(found, Record):
+                excluded.append(found)
+                if found.reason == MISSING:
+                    self._missing.add(found.id)
+            else:
+                samples.append(found)
+                self._stamps[found.id] = found.stamp
+            self.total += 1
+            if self.total % _BATCH == 0:
+                self._flush(samples, excluded)
+                beat()
+        self._flush(samples, excluded)
+        pickle.dump([], self._spool)
+
+    def _flush(self, samples: list[Sample], excluded: list[Record]) -> None:
+        if samples:
+            pickle.dump(samples, self._spool)
+        self.settle(excluded)
+        samples.clear()
+        excluded.clear()
+
+    def _take_up(self, part: Part) -> set[str]:
+        """Returns the ids that the part settles."""
+        files = self._inventory.files_of(part)
+        current = [record for record in part.records if self._is_current(record)]
+        rows = sum(record.row_count for record in current)
+        if len(files) == len(part.files) and all(file.rows == rows for file in part.files.values()):
+            kept = Part(part.name, part.files, current)
+        else:
+            kept = Part("", {}, [record for record in current if record.outcome != "encoded"])
+            for record in part.records:
+                if record.streams and record.id in self._stamps and files:
+                    self._offer(record, files)
+        self._keep(kept)
+        return {record.id for record in kept.records}
+
+    def _is_current(self, record: Record) -> bool:
+        """Another job tries a failed sample again; this job's next attempt does not."""
+        final = record.outcome != "failed" or record.job == self._job_uid
+        return final and self._stamps.get(record.id) == record.stamp
+
+    def _offer(self, record: Record, files: dict[str, str]) -> None:
+        current = self._is_current(record) and len(files) == len(record.streams)
+        if current or not self._earlier.get(record.id, (None, False))[1]:
+            self._earlier[record.id] = (Earlier(record.encode(), files), current)
+
+    def _keep(self, part: Part) -> None:
+        if part.records:
+            self.settled.append(part.encode())
+            self.tally += tally_of(part.records, self._job_uid)
+        for record in part.records:
+            self._stamps.pop(record.id, None)
+            self._earlier.pop(record.id, None)
+            if record.outcome != "encoded":
+                self.removed_rows += self.at_risk.get(record.id, 0)
+            self.at_risk.pop(record.id, None)
+
+    def _count_published(self, part: Part, kept: set[str]) -> None:
+        for record in part.records:
+            rows = record.row_count
+            self.published_rows += rows
+            if record.id in self._stamps:
+                self.at_risk[record.id] = rows
+            elif record.id not in kept:
+                self.removed_rows += rows
+                self._missing_rows += rows * (record.id in self._missing)
+
+
+def shard_sizes(samples: int, workers: int, sample_bytes: int) -> list[int]:
+    """Shards shrink to single samples toward the end, so that all workers finish together even
+    if some are several times slower. None is so large that a crash loses much."""
+    largest = min(_SHARD_SAMPLES, _SHARD_BYTES // sample_bytes, math.ceil(samples / 16))
+    sizes = []
+    while samples:
+        share = samples if workers == 1 else samples // (8 * workers)
+        sizes.append(max(1, min(largest, share)))
+        samples -= sizes[-1]
+    return sizes

@@ -1,0 +1,199 @@
+"""One sample, from its files to futures of its tensors, redoing only what has changed."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache, partial
+from typing import TypeVar
+
+import numpy as np
+
+from stoker_worker.dataset.index import Media, Record, Row
+from stoker_worker.dataset.parquet import DamagedFile, RowReader, Tensors
+from stoker_worker.encode.batches import DeviceQueue, Guard
+from stoker_worker.encode.captions import caption_of
+from stoker_worker.encode.files import locate
+from stoker_worker.encode.pairs import common_requests, require_alike
+from stoker_worker.encode.recipe import Recipe
+from stoker_worker.encode.sample import Excluded, Sample, SourcePath, printable
+from stoker_worker.encode.suspects import marked
+from stoker_worker.media.pool import DecoderDied, DecoderPool
+from stoker_worker.media.recipe import Cut, Request, Skipped, Unusable
+from stoker_worker.process import Process
+from stoker_worker.storage import Store, open_store
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Prepared:
+    sample: Sample
+    job: str = ""  # the earlier job's uid, as long as nothing is encoded anew
+    caption: str = ""
+    text_key: str = ""
+    text: Future[Tensors] | None = None
+    media: dict[str, Media] = field(default_factory=dict)
+    pixels: dict[str, list[Future[Tensors]]] = field(default_factory=dict)
+    problem: Excluded | None = None
+    decode_seconds: float = 0.0
+
+    @property
+    def pixel_futures(self) -> list[Future[Tensors]]:
+        return [future for futures in list(self.pixels.values()) for future in list(futures)]
+
+    def cancel(self) -> None:
+        for future in self.pixel_futures:
+            future.cancel()
+
+    def conclude(self) -> None:
+        """Once every future is done: one clip's failure is the whole sample's."""
+        outcomes = [(media.file, f) for s, media in self.media.items() for f in self.pixels[s]]
+        for file, future in [*outcomes, (self.sample.files[0].path, self.text)]:
+            if self.problem is None and future and (error := future.exception()):
+                self.problem = Excluded("failed", file, str(error))
+
+
+class Preparer:
+    """`prepare` runs in as many threads as there are decoders."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        process: Process,
+        output: Store,
+        decoders: DecoderPool,
+        device: DeviceQueue,
+        text_names: tuple[str, ...],
+    ) -> None:
+        self._recipe, self._process, self._output = recipe, process, output
+        self._decoders, self._device, self._text_names = decoders, device, text_names
+        self._source = open_store(recipe.spec.source.path)
+        self._reader = lru_cache(64)(partial(RowReader, output))
+
+    def prepare(self, prepared: Prepared) -> None:
+        sample = prepared.sample
+        earlier = Record.decode(sample.earlier.record) if sample.earlier else None
+        prepared.job = earlier.job if earlier else ""
+        try:
+            prepared.caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
+            prepared.text_key = self._recipe.text_key(prepared.caption)
+            self._prepare_pixels(prepared, earlier)
+        except Excluded as problem:
+            prepared.problem = problem.with_traceback(None)
+            prepared.cancel()
+            return
+        if prepared.text is None and earlier and earlier.text == prepared.text_key:
+            for stream, media in earlier.streams.items():
+                if prepared.text is None and (rows := self._read(sample, stream, media.rows[:1])):
+                    prepared.text = self._text_of(rows[0])
+        if prepared.text is None:
+            prepared.job = self._process.job_uid
+            prepared.text = self._device.add_caption(prepared.caption, self._guard(sample))
+
+    def _prepare_pixels(self, prepared: Prepared, earlier: Record | None) -> None:
+        sample, streams = prepared.sample, self._recipe.streams
+        files = dict(zip(streams, sample.files, strict=True))
+        requests = {
+            stream: self._recipe.request(locate(self._source, file.path), sample.id)
+            for stream, file in files.items()
+        }
+        unchanged = {
+            stream: media
+            for stream, media in (earlier.streams if earlier else {}).items()
+            if stream in files and self._is_unchanged(media, files[stream], requests[stream])
+        }
+        # Streams share their shapes, so a change to one may reshape the others.
+        earlier_streams = set(earlier.streams if earlier else ())
+        is_paired = max(len(files), len(earlier_streams)) > 1
+        if is_paired and not set(unchanged) == set(files) == earlier_streams:
+            requests, unchanged = common_requests(
+                requests,
+                unchanged,
+                lambda s: _ask(files[s], partial(self._decoders.probe, requests[s])),
+            )
+        for stream, file in files.items():
+            media = unchanged.get(stream)
+            if media and (rows := self._read(sample, stream, media.rows)):
+                path = printable(file.path)
+                prepared.media[stream] = replace(media, file=path, version=file.version)
+                prepared.pixels[stream] = [self._pixels_of(tensors) for tensors in rows]
+                if earlier and earlier.text == prepared.text_key:
+                    prepared.text = self._text_of(rows[0])
+            else:
+                prepared.job = self._process.job_uid
+                _ask(file, partial(self._decode, prepared, stream, file, requests[stream]))
+        require_alike(prepared.media)
+
+    def _is_unchanged(self, media: Media, file: SourcePath, request: Request) -> bool:
+        if media.key != self._recipe.pixel_key:
+            return False
+        if (media.file, media.version) == (printable(file.path), file.version):
+            return True
+        return (
+            _ask(file, partial(self._decoders.hash, request.location, media.blocks)) == media.hash
+        )
+
+    def _decode(self, prepared: Prepared, stream: str, file: SourcePath, request: Request) -> None:
+        for abandoned in prepared.pixels.get(stream, ()):  # from a decoder that died
+            abandoned.cancel()
+        rows: list[Row] = []
+        futures = prepared.pixels[stream] = []
+        start, queueing = time.monotonic(), 0.0
+
+        def on_clip(cut: Cut, pixels: np.ndarray) -> None:
+            nonlocal queueing
+            arrived = time.monotonic()
+            rows.append(Row(**asdict(cut)))
+            futures.append(self._device.add_clip(pixels, self._guard(prepared.sample)))
+            queueing += time.monotonic() - arrived
+
+        digest = self._decoders.decode(request, on_clip)
+        prepared.decode_seconds += (seconds := time.monotonic() - start - queueing)
+        self._process.reporter.add_stage("decode", seconds)
+        prepared.media[stream] = Media(
+            file=printable(file.path),
+            version=file.version,
+            hash=digest.hash,
+            blocks=digest.blocks,
+            key=self._recipe.pixel_key,
+            rows=rows,
+        )
+
+    def _read(self, sample: Sample, stream: str, rows: list[Row]) -> list[Tensors]:
+        """Earlier rows, or none if they cannot be had."""
+        if sample.earlier and (key := sample.earlier.files.get(stream)):
+            try:
+                return [self._reader(key).read(row.at).tensors for row in rows]
+            except (DamagedFile, FileNotFoundError) as error:
+                log.warning("Encoding %s again: %s", sample.id, error)
+        return []
+
+    def _pixels_of(self, tensors: Tensors) -> Future[Tensors]:
+        return _done({name: t for name, t in tensors.items() if name not in self._text_names})
+
+    def _text_of(self, tensors: Tensors) -> Future[Tensors]:
+        return _done({name: tensors[name] for name in self._text_names})
+
+    def _guard(self, sample: Sample) -> Guard | None:
+        return partial(marked, self._output, self._process, sample.id) if sample.suspect else None
+
+
+def _ask(file: SourcePath, question: Callable[[], T]) -> T:
+    """A decoder that dies gets a second try, since the file may not have been the cause."""
+    try:
+        try:
+            return question()
+        except DecoderDied:
+            return question()
+    except Unusable as error:
+        outcome = "skipped" if isinstance(error, Skipped) else "failed"
+        raise Excluded(outcome, file.path, str(error)) from None  # type: ignore[arg-type]
+
+
+def _done(tensors: Tensors) -> Future[Tensors]:
+    future: Future[Tensors] = Future()
+    future.set_result(tensors)
+    return future

@@ -1,0 +1,94 @@
+"""A spec's options, settled for its model, and the keys that tell when a result is stale."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from stoker_api.encode import EncodeJobSpec, Size
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset.descriptor import UNNAMED
+from stoker_worker.dataset.index import key_of
+from stoker_worker.media.recipe import Framing, Request, Timing
+from stoker_worker.models.encoder import Encoder
+
+# Raise this when the same file would decode to other pixels: datasets are then encoded again.
+DECODER_VERSION = 1
+
+# Wan's gives 832x480 for 16:9.
+_DEFAULT_BUCKETS = {"wan": (624, 32), "sd": (512, 64)}
+_OTHER_BUCKETS = (1024, 64)
+_ASSUMED_CHUNKS = 16
+
+
+class Recipe:
+    def __init__(self, spec: EncodeJobSpec, encoder: Encoder) -> None:
+        self.spec, self._encoder = spec, encoder
+        # Sorted, since the API server does not keep a manifest's order.
+        self.streams = sorted(spec.source.streams or [UNNAMED])
+        self.framing = _framing(spec.size, encoder)
+        video = spec.video
+        self.timing = None
+        if encoder.geometry.video:
+            repeat = video.short == "repeatLast"
+            self.timing = Timing(
+                video.lengths,
+                video.fps,
+                video.window,
+                video.max_chunks,
+                repeat,
+                video.untagged_color,
+            )
+        self.pixel_key = key_of(json.dumps(self.describe(), sort_keys=True), encoder.pixel_key)
+        self._text_key = key_of(encoder.text_key, spec.output.dtype)
+        captions = spec.source.caption.model_dump_json(include={"key", "prefix", "missing"})
+        self.key = key_of(self.pixel_key, self._text_key, captions, *self.streams)
+
+    def describe(self) -> dict[str, Any]:
+        described = {"decoder_version": DECODER_VERSION, "dtype": self.spec.output.dtype}
+        timing = asdict(self.timing) if self.timing else None
+        return described | {"size": asdict(self.framing), "video": timing}
+
+    def text_key(self, caption: str) -> str:
+        return key_of(self._text_key, caption)
+
+    def request(self, location: str, sample_id: str) -> Request:
+        limit = self.spec.decoding.max_pixels
+        return Request(location, self.framing, self.timing, limit, seed=sample_id)
+
+    def row_bytes(self, frames: int, height: int, width: int, caption: str) -> int:
+        shapes = self._encoder.pixel_shapes(frames, height, width).values()
+        numbers = sum(map(math.prod, shapes)) + self._encoder.text_floats(caption)
+        return numbers * (4 if self.spec.output.dtype == "float32" else 2)
+
+    def typical_sample_bytes(self) -> int:
+        """Before any file is opened."""
+        width, height = self.framing.size or (self.framing.resolution,) * 2
+        frames, rows = 1, self.framing.crops * (1 + self.framing.flip)
+        if self.timing:
+            frames = self.timing.lengths[-1]
+            if self.timing.window == "chunk":
+                rows = self.timing.max_chunks or _ASSUMED_CHUNKS
+        return len(self.streams) * rows * self.row_bytes(frames, height, width, "word " * 80)
+
+
+def _framing(size: Size, encoder: Encoder) -> Framing:
+    resolution, multiple = _DEFAULT_BUCKETS.get(encoder.family.name, _OTHER_BUCKETS)
+    needed = encoder.geometry.multiple_of
+    given = {"width": size.width, "height": size.height, "multipleOf": size.multiple_of}
+    for field, value in given.items():
+        if value and value % needed:
+            raise BadInput(
+                "InvalidSize",
+                f"size.{field} is {value}, but this {encoder.family.name} model takes multiples "
+                f"of {needed}: use {max(1, round(value / needed)) * needed}.",
+            )
+    return Framing(
+        size=(size.width, size.height) if size.width and size.height else None,
+        resolution=size.resolution or resolution,
+        multiple_of=size.multiple_of or math.lcm(multiple, needed),
+        stretch=size.fit == "stretch",
+        min_source=size.min_source,
+        crops=size.crops,
+        flip=size.flip,
+    )

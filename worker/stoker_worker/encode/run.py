@@ -1,0 +1,152 @@
+"""An EncodeJob's process. Rank 0 plans and publishes; every rank encodes."""
+
+import logging
+from typing import Any
+
+from safetensors.torch import save
+
+from stoker_api.encode import EncodeJobSpec
+from stoker_api.protocol import BadInput, Phase
+from stoker_worker.dataset.descriptor import REPORT, read_descriptor
+from stoker_worker.dataset.index import Part
+from stoker_worker.encode.batches import DeviceQueue
+from stoker_worker.encode.inventory import Inventory
+from stoker_worker.encode.ledger import Ledger, plan_key
+from stoker_worker.encode.plan import Plan, shard_sizes
+from stoker_worker.encode.progress import Progress
+from stoker_worker.encode.publish import Summary, fence_earlier_runs, publish
+from stoker_worker.encode.recipe import Recipe
+from stoker_worker.encode.source import open_source
+from stoker_worker.encode.suspects import Suspects
+from stoker_worker.encode.worker import Worker
+from stoker_worker.models.encoder import Encoder
+from stoker_worker.models.hub import Hub
+from stoker_worker.ownership import Ownership
+from stoker_worker.process import Process
+from stoker_worker.storage import open_store
+
+log = logging.getLogger(__name__)
+
+
+def run(spec: EncodeJobSpec, process: Process) -> None:
+    output = open_store(spec.output.path)
+    if process.is_leader:
+        open_source(spec.source)  # the commonest mistake is named before anything is written
+        with Ownership(output, process) as ownership:
+            _Rank(spec, process).lead(ownership)
+    else:
+        _Rank(spec, process).follow()
+
+
+class _Rank:
+    def __init__(self, spec: EncodeJobSpec, process: Process) -> None:
+        self._spec, self._process = spec, process
+        self._output = open_store(spec.output.path)
+        process.reporter.phase(Phase.PLAN, "Identifying the models")
+        self._encoder = Encoder(spec.model, Hub(self._output, process), process.device)
+        self._recipe = Recipe(spec, self._encoder)
+        self._device = DeviceQueue(self._encoder, process, spec.output.dtype)
+
+    def follow(self) -> None:
+        self._process.reporter.phase(Phase.WAIT, "Waiting for the plan")
+        while not self._output.exists(plan_key(self._process)):
+            self._process.pause(0.05 + self._process.world_size / 200)
+            self._process.reporter.beat()
+        ledger = Ledger(self._output, self._output.read(plan_key(self._process)))
+        if ledger.recipe_key != self._recipe.key:
+            raise BadInput(
+                "ModelsDiffer",
+                f"Rank {self._process.rank} finds other weights than rank 0 under the same names. "
+                "Give every node the same model files, on a shared volume for example.",
+            )
+        self._work(ledger)
+
+    def lead(self, ownership: Ownership) -> None:
+        plan, ledger = self._plan(ownership)
+        with Progress(plan, ledger, self._process) as progress:
+            self._work(ledger)
+            if not progress.collect_all():
+                ownership.check()
+                raise RuntimeError(f"The plan vanished from {self._output.url}")
+        lines = plan.settled + [progress.parts[shard] for shard in sorted(progress.parts)]
+        summary = self._publish(ownership, plan, lines)
+        log.info("Samples: %s", ", ".join(f"{n} {name}" for name, n in progress.tally.items()))
+        self._judge(summary)
+
+    def _work(self, ledger: Ledger) -> None:
+        if ledger.sizes:
+            Worker(self._recipe, self._encoder, self._device, ledger, self._process).run()
+
+    def _plan(self, ownership: Ownership) -> tuple[Plan, Ledger]:
+        process = self._process
+
+        def beat() -> None:
+            process.pause(0)
+            process.reporter.beat()
+
+        process.reporter.phase(Phase.PLAN, f"Listing {self._spec.source.path}")
+        inventory = Inventory(self._output)
+        plan = Plan(self._recipe, inventory, process.job_uid, beat)
+        plan.check_removals()
+        suspects = Suspects(inventory, plan, process)
+        fence_earlier_runs(inventory, ownership)
+        last = [len(suspects.struck)] if suspects.struck else []
+        sample_bytes = self._recipe.typical_sample_bytes()
+        sizes = shard_sizes(len(plan) - sum(last), process.world_size, sample_bytes) + last
+        log.info("%d samples, of which %d to do in %d shards", plan.total, len(plan), len(sizes))
+        key = self._recipe.key
+        return plan, Ledger.publish(process, self._output, key, sizes, suspects.samples())
+
+    def _publish(self, ownership: Ownership, plan: Plan, lines: list[bytes]) -> Summary:
+        summary = Summary()
+        for line in lines:
+            summary.add(Part.decode(line))
+            self._process.reporter.beat()
+        if summary.outcomes.total() != plan.total:
+            raise RuntimeError(f"{summary.outcomes.total()} outcomes for {plan.total} samples")
+        plan.check_removals(sum(plan.at_risk.get(record.id, 0) for record in summary.excluded))
+        descriptor = summary.descriptor(
+            source=open_store(self._spec.source.path).url,
+            recipe=self._recipe.describe() | {"caption": self._spec.source.caption.to_dict()},
+            model=self._describe_models(nothing_encoded=not len(plan)),
+            key=self._recipe.key,
+            streams=self._recipe.streams,
+            empty_caption=self._empty_caption() if summary.outcomes["encoded"] else None,
+        )
+        self._process.reporter.phase(Phase.SAVE, "Publishing the dataset")
+        publish(ownership, self._process, lines, summary, descriptor)
+        return summary
+
+    def _describe_models(self, nothing_encoded: bool) -> dict[str, Any]:
+        """Describing them would download the weights, which an unchanged rerun has no use for."""
+        earlier = read_descriptor(self._output) if nothing_encoded else None
+        if earlier and earlier.key == self._recipe.key:
+            return earlier.model
+        return self._encoder.describe()
+
+    def _empty_caption(self) -> str:
+        key = f"empty-caption-{self._recipe.text_key('')}.safetensors"
+        if not self._output.exists(key):
+            future = self._device.add_caption("")
+            while not future.done():
+                self._device.step(timeout=0, clips=False)
+            tensors = {name: tensor.to_torch() for name, tensor in future.result().items()}
+            self._output.write(key, save(tensors))
+        return key
+
+    def _judge(self, summary: Summary) -> None:
+        total, failed = summary.outcomes.total(), summary.outcomes["failed"]
+        listed = f"{self._output.locate(REPORT)} lists every cause."
+        if not summary.outcomes["encoded"]:
+            example = summary.commonest(lambda record: True)
+            raise BadInput(
+                "NothingEncoded", f"None of the {total:,} samples was encoded. {example} {listed}"
+            )
+        if failed > self._spec.failures_allowed(total):
+            example = summary.commonest(lambda record: record.outcome == "failed")
+            raise BadInput(
+                "TooManyFailures",
+                f"{failed:,} of {total:,} samples failed, over maxFailures "
+                f"({self._spec.max_failures}); the rest are encoded. {example} {listed} Mend or "
+                "remove those files, or raise maxFailures, and run the job again.",
+            )

@@ -57,6 +57,7 @@ class Model(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         protected_namespaces=(),
+        defer_build=True,  # a command builds only the kinds that it meets
     )
     rules: ClassVar[tuple[Rule, ...]] = ()
 

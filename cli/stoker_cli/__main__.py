@@ -1,0 +1,3 @@
+from stoker_cli.main import app
+
+app(prog_name="stoker")

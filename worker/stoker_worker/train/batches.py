@@ -86,7 +86,7 @@ class Feeder:
 
     def __init__(self, task: Task, order: Order, last_step: int) -> None:
         self._task, self._order, self._last_step = task, order, last_step
-        self._pool = ThreadPoolExecutor(_LOADER_THREADS, "loader")
+        self._pool = ThreadPoolExecutor(_LOADER_THREADS, "loader", task.context.use_device)
         self._ahead: deque[StepPlan] = deque()
 
     def take(self, step: int, budget: int) -> StepPlan:

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from stoker_api.protocol import Interrupted
+from stoker_api.protocol import Interrupted, Phase
 from stoker_worker.process import Process
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,16 @@ class Group:
     def connect(self) -> None:
         if self.size == 1:
             return
+        # In a thread, so that a request to stop is heard while a peer is still missing.
+        connecting = ThreadPoolExecutor(1).submit(self._connect)
+        while wait([connecting], timeout=0.2).not_done:
+            self.process.pause(0)
+        connecting.result()
+
+    def _connect(self) -> None:
         device = self.process.device
         if device.type == "cuda":
+            torch.cuda.set_device(device)
             nccl_log = _capture_nccl_log()
             dist.init_process_group("nccl", timeout=_TIMEOUT)
             self._foreground = dist.new_group(backend="gloo", timeout=_TIMEOUT)
@@ -56,6 +65,16 @@ class Group:
         group = self._background if background else self._foreground
         dist.all_gather_object(values, value, group=group)
         return values
+
+    def meet(self, value: T, waiting_for: str) -> list[T]:
+        """`gather`, where a rank may be long in coming. The late rank's own deadline judges it."""
+        if self.size == 1:
+            return [value]
+        with ThreadPoolExecutor(1) as pool:
+            gathering = pool.submit(self.gather, value)
+            while wait([gathering], timeout=1).not_done:
+                self.process.reporter.phase(Phase.WAIT, f"Waiting for {waiting_for}")
+        return gathering.result()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add a tensor up over the ranks, in place."""
@@ -85,7 +104,9 @@ class Group:
 
     def require_all_running(self, out_of_memory: bool = False) -> None:
         """Where the ranks of an evaluation meet, to learn whether one of them gave up."""
-        states = self.gather((self.process.stop.is_set(), out_of_memory))
+        mine = self.process.stop.is_set(), out_of_memory
+        states = self.meet(mine, "the other ranks to evaluate")
+        self.process.reporter.phase(Phase.EVALUATE, "Evaluating")
         if any(stopping for stopping, _ in states):
             raise Interrupted
         if any(exhausted for _, exhausted in states):

@@ -1,7 +1,7 @@
 """What a task supplies to the training loop, and what the loop lends it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import groupby
@@ -45,6 +45,11 @@ class Context:
     def sharded(self) -> bool:
         """Whether the loop shards the model with FSDP2."""
         return self.spec.training.parallelism == "fsdp" and self.process.world_size > 1
+
+    def use_device(self) -> None:
+        """For a new thread, which would otherwise take up memory on the node's first GPU."""
+        if self.process.device.type == "cuda":
+            torch.cuda.set_device(self.process.device)
 
     def autocast(self) -> torch.autocast:
         enabled = self.dtype != torch.float32
@@ -139,8 +144,9 @@ class Task(ABC):
         The leader calls this from a background thread, so it must leave `model`'s tensors alone.
         """
 
+    def release_memory(self) -> bool:
+        """Memory ran out. Drop any cache on the device, and say whether there was one."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Release what the task holds."""
-
-
-TaskFactory = Callable[[Context], Task]

@@ -1,0 +1,121 @@
+"""history.jsonl and TensorBoard's event file, written in the background."""
+
+import json
+import logging
+import math
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.record_writer import masked_crc32c
+
+from stoker_worker.storage import Store
+from stoker_worker.train.task import Scores
+
+log = logging.getLogger(__name__)
+
+FILE = "history.jsonl"
+_FLUSH_SECONDS = 1.0
+# Storage has no append, so a flush writes both files whole. Long histories are flushed less often.
+_BYTES_PER_SECOND = 100_000
+
+
+class History:
+    """Keeps the lines up to the step that the run resumes from, so no step appears twice."""
+
+    def __init__(self, output: Store, step: int, require_ownership: Callable[[], None]) -> None:
+        self._output, self._require_ownership = output, require_ownership
+        # Keyed by (step, is an evaluation): the order must not depend on when scores arrive.
+        self._lines = {key: line for key, line in _read(output).items() if key[0] <= step}
+        self._new: list[tuple[float, int, Scores]] = []
+        self._events_name = f"events.out.tfevents.{time.time():.6f}.stoker"
+        # Tells TensorBoard to forget what earlier files say from this step on.
+        restart = Event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._events = bytearray(_record(Event(file_version="brain.Event:2")) + _record(restart))
+        self._lock, self._flush_lock = threading.Lock(), threading.Lock()
+        self._closed = threading.Event()
+        if output.exists(FILE):
+            self._write_lines()
+        threading.Thread(target=self._keep_flushing, daemon=True).start()
+
+    def scores_at(self, step: int) -> Scores | None:
+        line = self._lines.get((step, True))
+        return json.loads(line)["eval"] if line else None
+
+    def add_step(self, step: int, loss: float, grad_norm: float, learning_rate: float) -> None:
+        figures = {"loss": loss, "gradNorm": grad_norm, "learningRate": learning_rate}
+        self._add(step, "train", figures, {"step": step, **figures})
+
+    def add_evaluation(self, step: int, scores: Scores) -> None:
+        if (step, True) not in self._lines:
+            self._add(step, "eval", scores, {"step": step, "eval": scores})
+
+    def flush(self) -> None:
+        with self._flush_lock:
+            with self._lock:
+                new = list(self._new)
+            if not new:
+                return
+            self._write_lines()
+            events = self._events + b"".join(_scalars(*each) for each in new)
+            self._output.write(self._events_name, events)
+            self._events = events
+            with self._lock:
+                del self._new[: len(new)]
+
+    def close(self) -> None:
+        self._closed.set()
+        with suppress(Exception):  # it must not hide the error that is ending the run
+            self.flush()
+
+    def _add(self, step: int, group: str, figures: Scores, line: dict[str, object]) -> None:
+        tagged = {f"{group}/{name}": value for name, value in figures.items()}
+        with self._lock:
+            self._lines[step, group == "eval"] = json.dumps(line).encode() + b"\n"
+            self._new.append((time.time(), step, tagged))
+
+    def _write_lines(self) -> None:
+        with self._lock:
+            lines = self._lines.copy()
+        self._require_ownership()
+        self._output.write(FILE, b"".join(lines[key] for key in sorted(lines)))
+
+    def _keep_flushing(self) -> None:
+        while not self._closed.wait(
+            max(_FLUSH_SECONDS, 200 * len(self._lines) / _BYTES_PER_SECOND)
+        ):
+            with suppress(Exception):  # the next checkpoint flushes too, and reports what fails
+                self.flush()
+
+
+def finite(scores: Scores) -> Scores:
+    """JSON, and so the status, has no NaN."""
+    if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
+        log.warning("The evaluation's %s is not finite, and is left out", ", ".join(broken))
+    return {name: float(value) for name, value in scores.items() if name not in broken}
+
+
+def _read(output: Store) -> dict[tuple[int, bool], bytes]:
+    lines = {}
+    for line in output.read(FILE).splitlines() if output.exists(FILE) else []:
+        try:
+            record = json.loads(line)
+            lines[int(record["step"]), "eval" in record] = line + b"\n"
+        except (ValueError, KeyError, TypeError):
+            log.warning("Dropped a damaged line of %s: %r", FILE, line[:80])
+    return lines
+
+
+def _scalars(wall_time: float, step: int, figures: Scores) -> bytes:
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
+    return _record(Event(wall_time=wall_time, step=step, summary=Summary(value=values)))
+
+
+def _record(event: Event) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, data))

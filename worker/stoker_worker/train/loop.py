@@ -1,0 +1,189 @@
+"""The one training loop: step, save, evaluate, and decide whether to go on."""
+
+import logging
+import time
+
+from stoker_api.protocol import Interrupted, Phase
+from stoker_api.train import Checkpoint, Evaluation
+from stoker_worker.train import memory
+from stoker_worker.train.checkpoint import Manifest
+from stoker_worker.train.evaluation import Judge, evaluate
+from stoker_worker.train.history import History
+from stoker_worker.train.output import RunOutput
+from stoker_worker.train.resume import resume
+from stoker_worker.train.saving import Leader, Saver
+from stoker_worker.train.step import Stepper, StepResult, Votes
+from stoker_worker.train.task import Task
+
+log = logging.getLogger(__name__)
+
+_LOG_SECONDS = 10
+
+
+class Loop:
+    """Every rank takes the same branches: each depends on the step's number, or on a vote."""
+
+    def __init__(self, task: Task, output: RunOutput | None) -> None:
+        self._task, self._context, self._spec = task, task.context, task.context.spec
+        self._reporter, self._group = task.context.process.reporter, task.context.group
+        self._stepper = Stepper(task)
+        manifest = resume(self._context, self._stepper.tensors) or {"step": 0, "evaluations": []}
+        self._step = self._saved_step = manifest["step"]
+        self._evaluated_step = max((each["step"] for each in manifest["evaluations"]), default=0)
+        self._leader = self._lead(output, manifest) if output else None
+        self._stepper.budget = min(self._group.meet(self._budget(manifest), "the output"))
+        # The step resumed from, if the history shows that it was evaluated after its save.
+        recorded = self._leader is not None and self._step in self._leader.judge.scored()
+        self._recorded_step = self._step if self._group.gather(recorded)[0] else None
+        self._saver = Saver(self._context, self._stepper.tensors, self._leader)
+        self._saved_at, self._logged_at = time.monotonic(), float("-inf")
+        self._save_is_owed = False
+        self._picks_best = task.evaluates and bool(
+            self._spec.evaluation.metric or task.default_metric
+        )
+
+    def run(self) -> None:
+        try:
+            self._train()
+        except Interrupted:  # on every rank at once
+            self._save_and_wait()
+            raise
+        self._save_and_wait()
+        if self._leader:
+            self._reporter.phase(Phase.SAVE, "Exporting the model")
+            self._leader.output.export_model(self._leader.judge, self._step)
+            self._leader.output.prune(self._leader.judge, ())
+            self._leader.history.flush()
+            self._reporter.progress(self._step, self._step)
+
+    def close(self) -> None:
+        self._stepper.close()
+        self._saver.close()
+        if self._leader:
+            self._leader.history.close()
+
+    def _lead(self, output: RunOutput, manifest: Manifest) -> Leader:
+        output.discard_after(self._step)
+        history = History(self._context.output, self._step, output.ownership.check)
+        judge = Judge(self._task, history)
+        judge.restore({each["step"]: each["scores"] for each in manifest["evaluations"]})
+        if (scores := history.scores_at(self._step)) is not None:
+            judge.add(self._step, scores)
+        if self._step:
+            log.info("Resumed from the checkpoint of step %d", self._step)
+            self._reporter.checkpoint(self._step)
+        self._reporter.progress(self._step, max(self._step, self._stepper.total))
+        return Leader(output, history, judge)
+
+    def _budget(self, manifest: Manifest) -> int:
+        same_device = manifest.get("device") == self._context.process.device.type
+        saved = manifest["budget"] if same_device else self._stepper.budget
+        return min([saved, *memory.recorded_budgets(self._context)])
+
+    def _train(self) -> None:
+        self._task.model.train()
+        if self._step:
+            self._saver.export(self._step)
+        while not (self._step and self._conclude_step()):
+            result = self._take_step()
+            if result.votes.stop:
+                raise Interrupted
+            self._save_if_due(result.votes)
+
+    def _take_step(self) -> StepResult:
+        self._reporter.phase(Phase.STEP)
+        age = time.monotonic() - self._saved_at
+        votes = Votes(
+            stop=self._context.process.stop.is_set(),
+            checkpoint_is_old=age >= 60 * self._spec.checkpoint.every_minutes,
+            writer_is_busy=self._saver.is_busy,
+        )
+        result = self._stepper.run(self._step + 1, votes)
+        self._step += 1
+        if self._leader:
+            self._record(self._leader.history, result)
+        return result
+
+    def _record(self, history: History, result: StepResult) -> None:
+        loss, norm, rate, _ = result
+        history.add_step(self._step, loss, norm, rate)
+        self._reporter.training(loss=loss, grad_norm=norm, learning_rate=rate)
+        self._reporter.progress(self._step, self._stepper.total)
+        if time.monotonic() - self._logged_at >= _LOG_SECONDS:
+            self._logged_at = time.monotonic()
+            figures = f"loss {loss:.4f}, gradient norm {norm:.3g}, learning rate {rate:.3g}"
+            log.info("Step %d of %d: %s", self._step, self._stepper.total, figures)
+
+    def _conclude_step(self) -> bool:
+        """What follows a step's save, and so what a resumed run starts with. True at the end."""
+        last = self._step >= self._stepper.total
+        if self._verdict_is_due() and self._is_out_of_patience():
+            return True
+        if self._evaluation_is_due():
+            self._evaluate()
+            last |= self._spec.evaluation.verdict_delay_steps == 0 and self._is_out_of_patience()
+        return last
+
+    def _is_multiple(self, period: Evaluation | Checkpoint) -> bool:
+        steps = (
+            period.every_steps or (period.every_epochs or 0) * self._stepper.order.steps_per_epoch
+        )
+        return steps > 0 and self._step % steps == 0
+
+    def _evaluation_is_due(self) -> bool:
+        due = self._is_multiple(self._spec.evaluation) or self._step >= self._stepper.total
+        return self._task.evaluates and (due or self._step == self._recorded_step)
+
+    def _verdict_is_due(self) -> bool:
+        verdict_step = self._evaluated_step + self._spec.evaluation.verdict_delay_steps
+        comes_early = self._step < verdict_step and self._is_multiple(self._spec.evaluation)
+        return self._evaluated_step > 0 and (self._step == verdict_step or comes_early)
+
+    def _is_out_of_patience(self) -> bool:
+        patience = self._spec.evaluation.patience
+        if not patience:
+            return False
+        verdict = False
+        if self._leader:
+            self._reporter.phase(Phase.EVALUATE, f"Scoring step {self._evaluated_step}")
+            with self._reporter.stage("evaluate"):
+                verdict = self._leader.judge.is_out_of_patience(self._evaluated_step)
+        if verdict:
+            log.info("Stopping at step %d: no better score in %d evaluations", self._step, patience)
+        return self._group.meet(verdict, "the scores")[0]
+
+    def _evaluate(self) -> None:
+        if self._picks_best:
+            self._saver.candidates.add(self._step)
+            self._save()
+        if self._step != self._recorded_step:
+            self._reporter.phase(Phase.EVALUATE, f"Evaluating step {self._step}")
+            with self._reporter.stage("evaluate"):
+                scores = evaluate(self._task, self._stepper, self._step)
+            if self._leader:
+                self._leader.judge.add(self._step, scores)
+        self._evaluated_step = self._step
+
+    def _save_if_due(self, votes: Votes) -> None:
+        scheduled = self._is_multiple(self._spec.checkpoint)
+        self._save_is_owed |= scheduled or votes.checkpoint_is_old
+        # Slow storage puts a save off, and not training, unless this very step is wanted.
+        wanted = scheduled and self._task.exports_every_checkpoint
+        if wanted or (self._save_is_owed and not votes.writer_is_busy):
+            self._save()
+        elif scheduled and self._leader:
+            log.info("Step %d is not saved yet: storage is busy with an earlier one", self._step)
+
+    def _save(self) -> None:
+        if self._saved_step != self._step:
+            state = {"budget": self._stepper.budget, "device": self._context.process.device.type}
+            self._saver.save(self._step, state)
+            self._saved_step, self._saved_at = self._step, time.monotonic()
+            self._save_is_owed = False
+
+    def _save_and_wait(self) -> None:
+        self._save()
+        self._reporter.phase(Phase.SAVE, f"Saving step {self._step}")
+        if failure := self._saver.finish():
+            raise failure
+        self._group.meet(None, "the checkpoint")

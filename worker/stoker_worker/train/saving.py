@@ -1,0 +1,154 @@
+"""Saves checkpoints in the background. Training pauses only to copy its tensors."""
+
+import errno
+import logging
+import queue
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from stoker_api.protocol import BadInput, Phase
+from stoker_worker.train.checkpoint import Checkpoints, shapes_of
+from stoker_worker.train.evaluation import Judge
+from stoker_worker.train.history import History
+from stoker_worker.train.output import RunOutput
+from stoker_worker.train.snapshot import Snapshot, Tensors, size_in_bytes, to_be_saved
+from stoker_worker.train.task import Context
+
+log = logging.getLogger(__name__)
+
+# Host memory for the snapshots that wait their turn. There is always room for one.
+_SNAPSHOT_BYTES = 1.5 * 2**30
+_MOST_SNAPSHOTS = 32
+_FAILURES_TOLERATED = 2
+
+
+class Leader(NamedTuple):
+    """What only rank 0 holds."""
+
+    output: RunOutput
+    history: History
+    judge: Judge
+
+
+class Saver:
+    def __init__(self, context: Context, tensors: Tensors, leader: Leader | None) -> None:
+        self._context, self._leader = context, leader
+        self._checkpoints = Checkpoints(context.output, context.process.reporter.beat)
+        self._shapes = shapes_of(tensors)
+        self._tensors = to_be_saved(tensors, leader is not None)
+        size = max(1, size_in_bytes(self._tensors))
+        self._capacity = min(max(1, int(_SNAPSHOT_BYTES // size)), _MOST_SNAPSHOTS)
+        self._spare: queue.SimpleQueue[Snapshot] = queue.SimpleQueue()
+        self._writer = ThreadPoolExecutor(1, "saver", context.use_device)
+        self._pending: deque[Future[None]] = deque()
+        self._failures: list[OSError] = []  # since the last success
+        self.candidates: set[int] = set()  # steps that may turn out to be the best
+        # Fresh memory costs several times the copy itself, so it is got ready ahead.
+        self._prepared = self._writer.submit(lambda: self._spare.put(Snapshot(self._tensors)))
+
+    @property
+    def is_busy(self) -> bool:
+        """A save that can wait should: the last snapshot is for one that cannot."""
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+        return len(self._pending) >= max(1, self._capacity - 1)
+
+    def save(self, step: int, state: dict[str, Any]) -> None:
+        if not (self._leader or self._context.sharded):
+            return
+        reporter, started = self._context.process.reporter, time.monotonic()
+        with reporter.stage("checkpoint"):
+            reporter.phase(Phase.SAVE, f"Saving step {step}")
+            self._prepared.result()
+            while len(self._pending) >= self._capacity:
+                self._pending.popleft().result()
+            snapshot = Snapshot(self._tensors) if self._spare.empty() else self._spare.get()
+            snapshot.take()
+        paused = time.monotonic() - started
+        self._pending.append(self._writer.submit(self._write, step, state, snapshot, paused))
+
+    def export(self, step: int) -> None:
+        """Make up for an export that a kill cut short."""
+        if self._leader:
+            self._pending.append(self._writer.submit(self._export, self._leader, step))
+
+    def finish(self) -> OSError | None:
+        """Wait for every save. Returns the last one's error, if it failed."""
+        while self._pending:
+            self._pending.popleft().result()
+        return self._failures[-1] if self._failures else None
+
+    def close(self) -> None:
+        self._writer.shutdown(wait=False, cancel_futures=True)
+
+    def _write(self, step: int, state: dict[str, Any], snapshot: Snapshot, paused: float) -> None:
+        started = time.monotonic()
+        try:
+            files = self._write_files(step, snapshot)
+            if self._leader:
+                self._commit(self._leader, {**state, "step": step, "files": files})
+        except OSError as error:
+            self._give_up(step, error)
+            return
+        self._failures.clear()
+        if self._leader:
+            self._context.process.reporter.checkpoint(step)
+            took = time.monotonic() - started
+            log.info("Saved step %d in %.1f s; training paused for %.3f s", step, took, paused)
+            self._export(self._leader, step)
+            with suppress(OSError):  # the next save prunes again
+                self._leader.output.prune(self._leader.judge, set(self.candidates))
+
+    def _write_files(self, step: int, snapshot: Snapshot) -> list[dict[str, Any]]:
+        group = self._context.group
+        outcome: list[dict[str, Any]] | OSError
+        try:
+            outcome = self._checkpoints.write_files(step, group.rank, snapshot)
+        except OSError as error:
+            outcome = OSError(error.errno, error.strerror or str(error))  # one that pickles
+        finally:
+            self._spare.put(snapshot)
+        files = []
+        for each in group.gather(outcome, background=True) if self._context.sharded else [outcome]:
+            if isinstance(each, OSError):
+                raise each
+            files += each
+        return files
+
+    def _commit(self, leader: Leader, content: dict[str, Any]) -> None:
+        # This step's own evaluation comes after its save. A resumed run makes up for it.
+        earlier = leader.judge.before(content["step"])
+        evaluations = [{"step": step, "scores": scores} for step, scores in earlier.items()]
+        leader.history.flush()
+        content |= {"evaluations": evaluations, "shapes": self._shapes}
+        self._checkpoints.commit(leader.output.ownership, content)
+
+    def _export(self, leader: Leader, step: int) -> None:
+        try:
+            leader.output.export_checkpoint(step)
+        except OSError as error:
+            log.error("Step %d could not be exported: %s", step, error)
+
+    def _give_up(self, step: int, error: OSError) -> None:
+        if not self._leader:
+            return
+        self._failures.append(error)
+        log.error("The checkpoint of step %d was not saved: %s. Earlier ones are kept", step, error)
+        with suppress(OSError):
+            self._leader.output.ownership.check()
+            self._checkpoints.delete(step)
+        if len(self._failures) > _FAILURES_TOLERATED:
+            raise error
+
+
+def explain_full_disk(error: OSError, location: str) -> BadInput | None:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return None
+    return BadInput(
+        "OutputFull",
+        f"The storage at {location} is full: {error.strerror}. The last whole checkpoint is kept. "
+        "Make room or lower checkpoint.keep, then run the job again to resume it.",
+    )

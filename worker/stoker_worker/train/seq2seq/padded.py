@@ -1,0 +1,46 @@
+"""The forward pass that every model has: its own, on padded rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stoker_worker.train.kernels import IGNORED, summed_cross_entropy
+
+
+class Padded(NamedTuple):
+    input_ids: Tensor
+    attention_mask: Tensor
+    decoder_input_ids: Tensor
+    labels: Tensor
+
+
+def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
+    padded = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return torch.from_numpy(padded)
+
+
+class PaddedForward:
+    def __init__(self, model: Any, device: torch.device, pad_token: int) -> None:
+        self._model, self._device, self._pad_token = model, device, pad_token
+
+    def collate(self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> Padded:
+        ids, labels = pad(sources, -1), pad(targets, IGNORED)
+        if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
+            shifted = self._model.prepare_decoder_input_ids_from_labels(labels=labels)
+        else:
+            shifted = labels.masked_fill(labels == IGNORED, self._pad_token).roll(1, dims=1)
+            shifted[:, 0] = self._model.config.decoder_start_token_id
+        return Padded(ids.masked_fill(ids < 0, self._pad_token), (ids >= 0).long(), shifted, labels)
+
+    def loss(self, batch: Padded, smoothing: float = 0.0) -> tuple[Tensor, dict[str, Any]]:
+        """The summed loss, and the arguments with which `generate` can skip the encoder."""
+        inputs = {name: tensor.to(self._device) for name, tensor in batch._asdict().items()}
+        labels = inputs.pop("labels")
+        output = self._model(**inputs, use_cache=False)
+        encoded = {"states": output.encoder_last_hidden_state, "mask": inputs["attention_mask"]}
+        return summed_cross_entropy(output.logits, labels, smoothing), encoded

@@ -2,6 +2,7 @@
 
 import typer
 
+from stoker_cli.run import run
 from stoker_cli.validate import validate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -12,4 +13,5 @@ def stoker() -> None:
     """Encode datasets and train models, on this machine or on a Kubernetes cluster."""
 
 
+app.command()(run)
 app.command()(validate)

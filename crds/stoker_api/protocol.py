@@ -17,6 +17,7 @@ NODE_ENV = "STOKER_NODE"
 PORT_ENV = "STOKER_METRICS_PORT"
 TERMINATION_LOG_ENV = "STOKER_TERMINATION_LOG"
 FIRST_VOLUME_ENV = "STOKER_FIRST_VOLUME"
+MODEL_CACHE_ENV = "STOKER_MODEL_CACHES"  # folders for HF_HOME, of which the first writable is used
 SECRET_NAMES_ENV = "STOKER_SECRET_NAMES"  # variables whose values must never be shown
 SECRET_DIR_ENV = "STOKER_SECRET_DIR"  # the same for envFrom, whose names only the kubelet knows
 LOCAL_ENV = "STOKER_LOCAL"  # listen on loopback only, and die when standard input closes
@@ -131,6 +132,12 @@ class Figures:
     checkpoint_step: float | None = None
     samples: dict[str, float] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def eta_seconds(self) -> float | None:
+        if self.done is None or not self.total or not self.rate:
+            return None
+        return max(0, self.total - self.done) / self.rate
 
 
 @dataclass(frozen=True)

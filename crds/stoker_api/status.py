@@ -64,7 +64,7 @@ class Run(Model):
 
     attempt: int = 0
     """How often the processes were started."""
-    members: list[Member] = []
+    members: list[Member] = Field([])
     """The pods of the latest attempt, by node rank."""
     active: bool = False
     """Whether that attempt is still going."""
@@ -76,7 +76,7 @@ class Run(Model):
     """How running processes are ended, to make way for the next attempt."""
     content: str = ""
     """A digest of the spec that the attempt was given."""
-    pods: list[str] = []
+    pods: list[str] = Field([])
     """The pods that should exist."""
     serial: int = 0
     """How many pod names were issued."""
@@ -90,9 +90,9 @@ class Run(Model):
     """The end of the back-off, in Unix time."""
     waiting_since: float | None = None
     """Since when some pods have been ready and others not, in Unix time."""
-    strikes: dict[str, int] = {}
+    strikes: dict[str, int] = Field({})
     """Failures by node. A node with three is avoided."""
-    datasets: dict[str, str] = {}
+    datasets: dict[str, str] = Field({})
     """Where the output of each awaited EncodeJob lies."""
 
 
@@ -105,7 +105,7 @@ class JobStatus(Model):
     """Why, in one word."""
     message: str | None = None
     """What the job is doing or waiting for, or why it failed."""
-    conditions: list[Condition] = []
+    conditions: list[Condition] = Field([])
     """Complete, Failed and Suspended, for `kubectl wait`."""
     observed_generation: int | None = None
     """The generation of the spec that this status answers."""

@@ -74,9 +74,9 @@ class Workers(Model):
     """What to compute on. `auto` is `cuda` when gpusPerNode is above 0, and `cpu` otherwise."""
     volumes: list[Volume] = Field([], max_length=64)
     """Storage for the workers. Relative paths start at the first one's mountPath."""
-    env: list[FreeForm] = []
+    env: list[FreeForm] = Field([])
     """Environment variables, as on a container."""
-    env_from: list[FreeForm] = []
+    env_from: list[FreeForm] = Field([])
     """Secrets and ConfigMaps to take variables from, as on a container."""
     image: Location | None = None
     """The pods' image. By default the operator's worker image."""

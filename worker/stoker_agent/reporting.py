@@ -1,11 +1,13 @@
 """How a process tells its agent what it is doing: one small JSON file, replaced as it changes."""
 
+import atexit
 import json
 import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -108,3 +110,20 @@ class Reporter:
             self._changed.clear()
             self.flush()
             time.sleep(_WRITE_INTERVAL_SECONDS)
+
+
+def report(step: int, total: int | None = None, **values: float) -> None:
+    """For your own script: `report(step, total, loss=loss, accuracy=0.9)`. Rank 0's counts."""
+    reporter = _script_reporter()
+    reporter.progress(int(step), None if total is None else int(total))
+    scores = {name: float(value) for name, value in values.items()}
+    if "loss" in scores:
+        reporter._set(training={"loss": scores.pop("loss")})
+    reporter.evaluation(reporter.state.get("evaluation", {}) | scores)
+
+
+@cache
+def _script_reporter() -> Reporter:
+    reporter = Reporter.from_environment()
+    atexit.register(reporter.flush)
+    return reporter

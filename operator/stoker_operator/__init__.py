@@ -1,0 +1,1 @@
+"""Turns jobs into pods, or into local processes, and keeps their status true."""

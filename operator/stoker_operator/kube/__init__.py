@@ -1,0 +1,1 @@
+"""Runs jobs as pods on a Kubernetes cluster."""

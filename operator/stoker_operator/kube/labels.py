@@ -1,0 +1,32 @@
+"""The labels and annotations that tie objects to their job."""
+
+from stoker_api.base import API_VERSION, GROUP
+from stoker_api.jobs import Job
+from stoker_operator import identity
+from stoker_operator.kube.api import Object
+
+CONTAINER = "worker"
+SELECTOR = "app.kubernetes.io/managed-by=stoker"
+JOB_UID = f"{GROUP}/job-uid"
+JOB_ANNOTATION = f"{GROUP}/job"
+ORDER_ANNOTATION = f"{GROUP}/assignment"
+TEMPLATE_ANNOTATION = f"{GROUP}/template"
+DEFAULT_IMAGE_ANNOTATION = f"{GROUP}/default-image"
+KUEUE = "kueue.x-k8s.io"
+
+
+def metadata_for(job: Job) -> Object:
+    """For an object that the job owns, and that goes when the job does."""
+    owner = {"apiVersion": API_VERSION, "kind": job.kind, "controller": True}
+    return {
+        "name": identity.prefix(job),
+        "namespace": job.metadata.namespace,
+        "ownerReferences": [owner | {"name": job.metadata.name, "uid": job.metadata.uid}],
+        "labels": {
+            "app.kubernetes.io/managed-by": "stoker",
+            "app.kubernetes.io/component": "worker",
+            f"{GROUP}/job-name": job.metadata.name,
+            f"{GROUP}/job-kind": job.kind,
+            JOB_UID: job.metadata.uid,
+        },
+    }

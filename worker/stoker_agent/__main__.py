@@ -1,0 +1,4 @@
+from stoker_agent.main import main
+
+if __name__ == "__main__":
+    main()

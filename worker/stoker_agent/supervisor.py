@@ -1,0 +1,117 @@
+"""The agent's loop: follow the operator's orders, one attempt after another."""
+
+import logging
+import math
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from stoker_agent import system
+from stoker_agent.attempt import Attempt
+from stoker_agent.pod import Pod
+from stoker_agent.secrets import redact
+from stoker_api.protocol import Assignment, Dismissal, ExitCode, Handover, Outcome, Report
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+# A pod that has done its share stays a while, since another may yet fail and need it again. With
+# the operator down, it must not hold its GPUs for ever.
+_LINGER_SECONDS = 120
+
+
+class Supervisor:
+    def __init__(self, pod: Pod, scratch: Path, entry_point: str) -> None:
+        self.pod = pod
+        self.attempt: Attempt | None = None
+        self.terminating = False  # set by the signal handler
+        self._scratch = scratch
+        self._entry_point = entry_point
+        self._order: Assignment | Dismissal | None = None
+        self._leave_time = math.inf
+        self._changed = threading.Condition()
+
+    def run(self) -> ExitCode:
+        while True:
+            before = self.report().state
+            code = self._step()
+            if self.report().state != before:
+                with self._changed:
+                    self._changed.notify_all()
+            if code is not None:
+                return code
+            time.sleep(_TICK_SECONDS)
+
+    def report(self) -> Report:
+        attempt = self.attempt
+        if attempt is None:
+            return Report(self.pod.name)
+        outcome = attempt.outcome
+        return Report(
+            pod=self.pod.name,
+            attempt=attempt.assignment.attempt,
+            activity=redact(attempt.progress.activity())[:200],
+            outcome=outcome,
+            failure=attempt.failure if outcome else None,
+            figures=attempt.progress.figures() if outcome else None,
+        )
+
+    def next_report(self, since: str, seconds: float) -> Report:
+        with self._changed:
+            self._changed.wait_for(lambda: self.report().state != since, seconds)
+        return self.report()
+
+    def _step(self) -> ExitCode | None:
+        self._read_order()
+        if self.attempt is not None:
+            if self.terminating:
+                self.attempt.stop(Handover.SAVE)
+            self.attempt.poll()
+            if not self.attempt.is_over:
+                return None
+        code = self._exit_code()
+        if code is None and isinstance(self._order, Assignment):
+            self._begin(self._order)
+        return code
+
+    def _read_order(self) -> None:
+        order, current = self.pod.order(), self._order
+        if order is None or isinstance(current, Dismissal):
+            return
+        if current and isinstance(order, Assignment) and order.attempt <= current.attempt:
+            return
+        self._order = order
+        self._leave_time = math.inf
+        if self.attempt is not None:
+            self.attempt.stop(order.handover)
+
+    def _exit_code(self) -> ExitCode | None:
+        outcome = self.attempt.outcome if self.attempt else None
+        if isinstance(self._order, Dismissal):
+            if self._order.succeeded:
+                return ExitCode.SUCCEEDED
+            return ExitCode.BAD_INPUT if outcome is Outcome.BAD_INPUT else ExitCode.CRASHED
+        if self.terminating:
+            return ExitCode.INTERRUPTED
+        if outcome is Outcome.STUCK:
+            return ExitCode.CRASHED
+        return ExitCode.SUCCEEDED if time.monotonic() >= self._leave_time else None
+
+    def _begin(self, assignment: Assignment) -> None:
+        if self.attempt is not None and self.attempt.assignment == assignment:
+            if self.attempt.outcome is Outcome.SUCCEEDED:
+                self._leave_time = min(self._leave_time, time.monotonic() + _LINGER_SECONDS)
+            return
+        system.reap_orphans()
+        folder = self._scratch / "attempt"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        log.info(
+            "Starting attempt %d as node rank %d of %d",
+            assignment.attempt,
+            assignment.node_rank,
+            assignment.node_count,
+        )
+        self.attempt = Attempt(self.pod, assignment, folder)
+        self.attempt.start(self._entry_point)

@@ -215,7 +215,7 @@ spec:
                   rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
                 default: {}
               backoffLimit:
-                default: 3
+                default: 6
                 description: How many crashes in a row the job survives. Evictions do not count; progress
                   resets it.
                 minimum: 0

@@ -215,7 +215,7 @@ spec:
                   rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
                 default: {}
               backoffLimit:
-                default: 3
+                default: 6
                 description: How many crashes in a row the job survives. Evictions do not count; progress
                   resets it.
                 minimum: 0
@@ -453,49 +453,57 @@ spec:
                     properties:
                       rank:
                         default: 16
-                        description: The rank of each update.
-                        maximum: 1024
+                        description: The adapters' rank.
+                        maximum: 4096
                         minimum: 1
                         type: integer
                       alpha:
                         exclusiveMinimum: true
                         type: number
-                        description: Updates are scaled by alpha / rank. Defaults to the rank.
+                        description: The adapters are scaled by alpha / rank. By default the rank, for
+                          a scale of 1.
                         minimum: 0
+                      dropout:
+                        default: 0.0
+                        description: Dropout on the adapters' input.
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
                       targetModules:
                         items:
                           maxLength: 253
                           minLength: 1
                           type: string
-                        maxItems: 64
+                        maxItems: 256
                         minItems: 1
                         type: array
-                        description: The ends of the layers' names, such as to_q. Defaults to the family's
-                          usual layers.
+                        description: The layers to adapt, by the end of their names. By default the usual
+                          ones for the model.
                       startFrom:
                         maxLength: 4096
                         minLength: 1
                         type: string
-                        description: A LoRA to go on from, in any layout that diffusers reads. Its layers
-                          and ranks are kept, in place of `rank`, `alpha` and `targetModules`.
+                        description: A LoRA to go on from, in any layout that diffusers reads. Its layers,
+                          ranks and scales stand in place of the other fields.
                     type: object
                   base:
                     description: Makes the frozen model smaller.
                     properties:
                       precision:
                         default: auto
-                        description: auto is bf16 on GPUs that have it, and fp32 elsewhere. int8 halves
-                          the memory of bf16.
+                        description: auto is bf16 on GPUs that have it, and fp32 elsewhere. fp8 stores
+                          the blocks in 8 bits, on any GPU, and turns gradient checkpointing on.
                         enum:
                         - auto
                         - fp32
                         - bf16
-                        - int8
+                        - fp8
                         type: string
                       offload:
                         default: false
                         description: Keep the frozen blocks in host memory, and copy each layer to the
-                          GPU as it is used.
+                          GPU as it is used. It turns gradient checkpointing on.
                         type: boolean
                     type: object
                   timesteps:
@@ -539,18 +547,16 @@ spec:
                     type: number
                     description: Weigh the loss by min-SNR with this limit; 5 is usual.
                     minimum: 0
-                  emaDecay:
-                    exclusiveMaximum: true
-                    minimum: 0
-                    type: number
-                    description: Keep a moving average of the trained weights, and evaluate and export
-                      that.
-                    maximum: 1
                   guidance:
                     default: 1.0
                     description: 'For Flux models with a guidance input: its value in training.'
                     minimum: 0
                     type: number
+                  compile:
+                    default: true
+                    description: 'On GPUs, compile a transformer''s blocks: up to a few minutes at the
+                      start, for faster steps.'
+                    type: boolean
                 required:
                 - datasets
                 type: object

@@ -2,8 +2,13 @@
 
 import typer
 
+from stoker_cli.inspect import inspect
+from stoker_cli.plan import plan
+from stoker_cli.rerun import rerun
 from stoker_cli.run import run
 from stoker_cli.validate import validate
+from stoker_cli.verify import verify
+from stoker_cli.watch import watch
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,3 +20,8 @@ def stoker() -> None:
 
 app.command()(run)
 app.command()(validate)
+app.command()(plan)
+app.command()(inspect)
+app.command()(verify)
+app.command()(watch)
+app.command()(rerun)

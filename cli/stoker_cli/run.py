@@ -47,7 +47,7 @@ async def _run(jobs: list["Job"]) -> tuple[list["Job"], bool]:
     import asyncio
     import signal
 
-    from stoker_cli.watch_board import Board
+    from stoker_cli.board import Board
     from stoker_operator.local.environment import notices
     from stoker_operator.local.runtime import LocalRuntime
 

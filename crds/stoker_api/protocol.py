@@ -101,6 +101,7 @@ class Outcome(str, Enum):
     SUCCEEDED = "succeeded"
     SAVED = "saved"  # told to stop, and every process saved first
     INTERRUPTED = "interrupted"  # told to stop, and did not save
+    RETRY = "retry"  # a process mended the cause of its failure, and asks for a new attempt
     BAD_INPUT = "badInput"
     CRASHED = "crashed"
     BROKEN_PEER = "brokenPeer"  # lost its connection to another rank, so the cause lies there

@@ -105,7 +105,7 @@ class JobSpec(Model):
 
     workers: Workers = Workers()
     """The machines that run the job."""
-    backoff_limit: int = Field(3, ge=0)
+    backoff_limit: int = Field(6, ge=0)
     """How many crashes in a row the job survives. Evictions do not count; progress resets it."""
     suspend: bool = False
     """Save, and give up every pod until this is false again."""

@@ -47,6 +47,7 @@ class Fault:
 
 _BLAMES = {
     Outcome.BAD_INPUT: Blame.INPUT,
+    Outcome.RETRY: Blame.CLUSTER,
     Outcome.CRASHED: Blame.JOB,
     Outcome.STUCK: Blame.JOB,
     Outcome.STALLED: Blame.STALL,

@@ -129,21 +129,26 @@ class Attempt:
             return thread.submit(launch.start_workers, entry_point, envs, self._scratch).result()
 
     def _judge(self, exits: dict[int, int], running: list[Child]) -> None:
-        # A built-in rank exits so when the ranks agree to stop, as on another pod's eviction.
-        saved = [] if self.job.is_custom else [ExitCode.INTERRUPTED]
-        failed = {rank: code for rank, code in exits.items() if code not in (0, *saved)}
+        failed = {
+            rank: code for rank, code in exits.items() if code and not self._saved(rank, code)
+        }
         if failed and not self._told_to_stop:
             self._blame(failed)
             self.stop(Handover.KILL)
         elif not running and not self._told_to_stop and not any(exits.values()):
             self._end(Outcome.SUCCEEDED)
         elif not running:
-            self._end(Outcome.SAVED if saved and not failed else Outcome.INTERRUPTED)
+            self._end(Outcome.INTERRUPTED if failed or self.job.is_custom else Outcome.SAVED)
         elif any(exits.values()) and not self._told_to_stop:
             self.stop(Handover.SAVE)
         elif not self._told_to_stop and (stall := self._stall(running)):
             self._end(Outcome.STALLED, causes.failure("Stalled", stall[1], stall[0]))
             self.stop(Handover.DUMP)
+
+    def _saved(self, rank: int, code: int) -> bool:
+        """Built-in ranks all stop when one is told to, as on another pod's eviction."""
+        complains = "failure" in self.progress.ranks[rank].state
+        return code == ExitCode.INTERRUPTED and not complains and not self.job.is_custom
 
     def _blame(self, failed: dict[int, int]) -> None:
         self._drain(list(failed))

@@ -32,9 +32,9 @@ def explain_exit(
     rank: int, code: int, reported: dict[str, Any] | None, words: LastWords, out_of_memory: bool
 ) -> tuple[Outcome, Failure]:
     """`reported` is what a built-in worker said of its own failure."""
-    if reported and code == ExitCode.BAD_INPUT:
+    if reported and code in (ExitCode.BAD_INPUT, ExitCode.INTERRUPTED):
         cause = failure(reported["reason"], reported["message"], rank, reported["time"])
-        return Outcome.BAD_INPUT, cause
+        return Outcome.BAD_INPUT if code == ExitCode.BAD_INPUT else Outcome.RETRY, cause
     if out_of_memory and not reported:
         message = "OOMKilled: it ran out of memory. Raise workers.resourcesPerNode's memory limit."
         return Outcome.CRASHED, failure("OOMKilled", message, rank)
@@ -43,7 +43,7 @@ def explain_exit(
         return Outcome.BAD_INPUT, failure("ScriptNotFound", message, rank)
     message = reported["message"] if reported else _last_error(code, words)
     outcome = Outcome.BROKEN_PEER if _BROKEN_PEER.search(message) else Outcome.CRASHED
-    return outcome, failure("Crashed", message, rank, reported and reported["time"])
+    return outcome, failure("Crashed", message, rank, reported["time"] if reported else None)
 
 
 def _last_error(code: int, words: LastWords) -> str:

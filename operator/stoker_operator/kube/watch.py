@@ -60,8 +60,8 @@ class Watcher:
             in_cluster = kopf.login_with_service_account(**arguments)
             return in_cluster or kopf.login_with_kubeconfig(**arguments)
 
-        async def on_event(event: Any, param: Any, **_: Any) -> None:
-            self._take(param, event["type"], event["object"])
+        async def on_event(**given: Any) -> None:
+            self._take(given["param"], given["event"]["type"], given["event"]["object"])
 
         kopf.on.event("", "v1", "pods", id=POD, param=POD, registry=registry)(on_event)
         for name, kind in KINDS.items():

@@ -56,12 +56,11 @@ class Board:
             self._printed[title] = event, line, time.monotonic()
             self.print(line)
 
-    def keep_only(self, jobs: list[dict[str, Any]]) -> None:
-        for title in self._statuses.keys() - set(map(self._title, jobs)):
-            self._forget(title)
-
     def remove(self, job: dict[str, Any]) -> None:
-        self._forget(self._title(job))
+        title = self._title(job)
+        self._statuses = {key: value for key, value in self._statuses.items() if key != title}
+        if self._printed.pop(title, None):
+            self.print(f"{title}: deleted")
 
     def render(self) -> RenderableType:
         rows: list[RenderableType] = []
@@ -73,11 +72,6 @@ class Board:
             row.add_row(Text(title, "bold"), state, bar, Text(_plain(_figures(status))))
             rows += [row, Text("  " + _plain(status.get("message", "")), "dim")]
         return Group(*rows)
-
-    def _forget(self, title: str) -> None:
-        self._statuses = {key: value for key, value in self._statuses.items() if key != title}
-        if self._printed.pop(title, None):
-            self.print(f"{title}: deleted")
 
     def _title(self, job: dict[str, Any]) -> str:
         metadata = job["metadata"]

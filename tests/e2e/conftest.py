@@ -1,5 +1,6 @@
 import pytest
 
+from support.cluster.commands import CommandError
 from support.cluster.kube import open_cluster
 from support.cluster.namespace import Namespace, new_namespace
 
@@ -25,11 +26,10 @@ def installed(cluster):
         values = {"watchNamespaces": [namespace.name], "networkPolicy": {"enabled": True}}
         try:
             cluster.install(namespace.name, values)
-        except Exception as error:
+        except CommandError as error:
             error.add_note(namespace.describe())
             raise
         yield namespace
-        cluster.helm("uninstall", "stoker", f"--namespace={namespace.name}")
 
 
 @pytest.fixture

@@ -11,13 +11,8 @@ import time
 import pytest
 
 from support.cluster import faults
-from support.cluster.workloads import (
-    encode_job,
-    read_dataset,
-    read_steps,
-    relative_error,
-    seq2seq_job,
-)
+from support.cluster.workloads import encode_job, read_steps, seq2seq_job
+from support.encoding import read_rows, relative_error, tensor
 
 SEED = int(os.environ.get("STOKER_CHAOS_SEED", "0"))
 FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "0"))  # by default, one of each
@@ -74,16 +69,16 @@ class Subject:
 
 
 class Encoding(Subject):
-    read = staticmethod(read_dataset)
+    read = staticmethod(read_rows)
 
     def manifest(self, name):
         return encode_job(self.namespace, name, PHOTOS, 128, **SETTINGS)
 
     def check(self, rows):
-        assert sorted(rows) == [f"{index:04}.png" for index in range(PHOTOS)]
-        for name, tensors in rows.items():
-            for key, tensor in tensors.items():
-                assert relative_error(tensor, self.expected[name][key]) < 1e-5, (name, key)
+        assert rows.keys() == {f"{number:03}.png" for number in range(PHOTOS)}
+        for name, column in itertools.product(rows, ["vae_latent", "text_embedding"]):
+            found, expected = tensor(rows[name], column), tensor(self.expected[name], column)
+            assert relative_error(found, expected) < 1e-5, (name, column)
 
 
 class Training(Subject):

@@ -6,14 +6,16 @@ import torch
 from diffusers import AutoencoderKLWan
 
 from support.cluster import faults
-from support.cluster.commands import run, wait_for
+from support.cluster.commands import wait_for
 from support.cluster.namespace import manifest
-from support.cluster.workloads import put_made, read_dataset, relative_error
+from support.cluster.workloads import put_made
+from support.encoding import ffmpeg, read_rows, reference_latent, relative_error, tensor
 from support.inputs import real_input
 from support.pipelines import tiny_pipeline
 
 VIDEOS = ("flower.mp4", "friday.mp4", "nasa_13013.mp4", "flower.webm")
 CLIPS_EACH, FRAMES, HEIGHT, WIDTH = 8, 9, 32, 48
+RAW = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{WIDTH}x{HEIGHT}")
 
 
 @pytest.fixture
@@ -21,10 +23,8 @@ def clips():
     """Runs of frames from real videos, as ffmpeg decodes them, by file name."""
     found = {}
     for video in VIDEOS:
-        raw = run(
-            *("ffmpeg", "-i", real_input(f"media/{video}"), "-frames:v", CLIPS_EACH * FRAMES),
-            *("-s", f"{WIDTH}x{HEIGHT}", "-pix_fmt", "rgb24", "-f", "rawvideo", "-"),
-            binary=True,
+        raw = ffmpeg(
+            *("-i", real_input(f"media/{video}"), "-frames:v", CLIPS_EACH * FRAMES), *RAW, "-"
         )
         runs = np.frombuffer(raw, np.uint8).reshape(CLIPS_EACH, FRAMES, HEIGHT, WIDTH, 3)
         found |= {f"{video.replace('.', '-')}-{n}.mkv": clip for n, clip in enumerate(runs)}
@@ -34,29 +34,11 @@ def clips():
 def write_clips(clips, folder):
     """Without loss, so that the job and the reference start from the same pixels."""
     for name, pixels in clips.items():
-        run(
-            *(
-                "ffmpeg",
-                "-f",
-                "rawvideo",
-                "-pix_fmt",
-                "rgb24",
-                "-s",
-                f"{WIDTH}x{HEIGHT}",
-                "-i",
-                "-",
-            ),
-            *("-c:v", "ffv1", "-pix_fmt", "bgr0", folder / name),
-            stdin=pixels.tobytes(),
-            binary=True,
-        )
+        raw = folder / "raw"
+        raw.write_bytes(pixels.tobytes())
+        ffmpeg(*RAW, "-i", raw, "-c:v", "ffv1", "-pix_fmt", "bgr0", folder / name)
+        raw.unlink()
         (folder / name).with_suffix(".txt").write_text(f"a clip named {name}")
-
-
-@torch.inference_mode()
-def reference_latents(vae, clips):
-    pixels = torch.from_numpy(np.stack(list(clips.values()))).permute(0, 4, 1, 2, 3) / 127.5 - 1
-    return dict(zip(clips, vae.encode(pixels).latent_dist.mean.numpy(), strict=True))
 
 
 def shown_progress(job):
@@ -113,10 +95,10 @@ def test_two_nodes_encode_video_as_diffusers_does_though_a_pod_is_deleted(namesp
     assert status["samples"] == {"written": len(clips), "reused": 0, "skipped": 0, "failed": 0}
     namespace.kubectl("wait", "--for=condition=Complete", job.reference, "--timeout=10s")
 
-    rows = read_dataset(namespace.data / "encoded/wan")
+    rows = read_rows(namespace.data / "encoded/wan")
     assert rows.keys() == clips.keys()
-    for name, expected in reference_latents(pipeline.vae, clips).items():
-        assert relative_error(rows[name]["vae_latent"], expected) < 1e-4, name
+    for name, pixels in clips.items():
+        assert relative_error(tensor(rows[name]), reference_latent(pipeline.vae, pixels)) < 1e-4
 
     job.delete()
     wait_for(lambda: not job.pods(), "the job's pods to go")

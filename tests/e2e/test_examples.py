@@ -24,7 +24,6 @@ def privileged(cluster):
         values = {"watchNamespaces": [namespace.name], "operator": {"replicas": 1}}
         cluster.install(namespace.name, values)
         yield namespace
-        cluster.helm("uninstall", "stoker", f"--namespace={namespace.name}")
 
 
 def test_the_api_server_accepts_every_example_and_every_manifest_in_the_docs(installed):

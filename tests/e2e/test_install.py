@@ -56,8 +56,7 @@ def home(cluster):
     """The operator's namespace."""
     with new_namespace(cluster, "operator") as namespace:
         yield namespace
-        cluster.helm("uninstall", "stoker", f"--namespace={namespace.name}", "--ignore-not-found")
-        wait_for(lambda: not namespace.operator_pods(), "the operator to go")
+    wait_for(lambda: not namespace.operator_pods(), "the operator to go")
 
 
 @pytest.fixture

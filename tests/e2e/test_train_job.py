@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from stoker_worker.train.batches import Order
 from support.cluster import faults
@@ -12,6 +11,7 @@ from support.cluster.commands import wait_for
 from support.cluster.namespace import manifest
 from support.cluster.workloads import put_made, read_steps
 from support.inputs import real_input, real_model
+from support.seq2seq import figures_of, load, plain_loop, tokenize
 from support.workers import run_job
 
 STEPS, BATCH, RATE = 14, 6, 3e-4
@@ -30,29 +30,16 @@ def spec(output, steps):
     }
 
 
+@torch.no_grad()
 def loss_on(model, tokenizer, pairs):
-    texts = {"text": [p["source"] for p in pairs], "text_target": [p["target"] for p in pairs]}
-    batch = tokenizer(**texts, padding=True, return_tensors="pt")
-    batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
-    return model(**batch).loss
+    return model(**tokenize(tokenizer, pairs)).loss.item()
 
 
-def plain_loop(model, tokenizer, pairs):
-    """Each step's loss and gradient norm."""
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0, fused=True)
-    order, steps = Order(len(pairs), BATCH, seed=0), []
-    for step in range(1, STEPS + 1):
-        loss = loss_on(model, tokenizer, [pairs[index] for index in order.samples(step)])
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        steps.append({"loss": loss.item(), "gradNorm": norm.item()})
-    return steps
-
-
-def figures(steps):
-    return [step[name] for step in steps for name in ("loss", "gradNorm")]
+def train_plainly(model, tokenizer, pairs):
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
+    order = Order(len(pairs), BATCH, seed=0)
+    batches = [[pairs[row] for row in order.samples(step)] for step in range(1, STEPS + 1)]
+    return plain_loop(model, tokenizer, batches, optimizer, [RATE] * STEPS)
 
 
 def test_two_nodes_fine_tune_t5_as_a_plain_loop_does_though_a_pod_is_deleted(namespace):
@@ -79,19 +66,17 @@ def test_two_nodes_fine_tune_t5_as_a_plain_loop_does_though_a_pod_is_deleted(nam
 
     run_job("TrainJob", spec("runs/t5-alone", 3), namespace.data)
     alone = read_steps(namespace.data / "runs/t5-alone")
-    assert figures(steps[:3]) == pytest.approx(figures(alone), rel=1e-4)
+    assert figures_of(steps[:3]) == pytest.approx(figures_of(alone), rel=1e-4)
 
-    tokenizer = AutoTokenizer.from_pretrained(output / "model")
-    model = AutoModelForSeq2SeqLM.from_pretrained(original).eval()  # so without dropout
-    before = loss_on(model, tokenizer, unseen).item()
-    expected = plain_loop(model, tokenizer, pairs)
-    assert figures(steps[:3]) == pytest.approx(figures(expected[:3]), rel=1e-4)
+    model, tokenizer = load(original)
+    before = loss_on(model, tokenizer, unseen)
+    expected = train_plainly(model, tokenizer, pairs)
+    assert figures_of(steps[:3]) == pytest.approx(expected[:6], rel=1e-4)
     # Rounding differences grow from there, but far less than a lost or repeated step would show.
-    assert figures(steps) == pytest.approx(figures(expected), rel=1e-2)
+    assert figures_of(steps) == pytest.approx(expected, rel=1e-2)
 
-    trained = AutoModelForSeq2SeqLM.from_pretrained(output / "model").eval()
-    after = loss_on(trained, tokenizer, unseen).item()
-    assert after == pytest.approx(loss_on(model, tokenizer, unseen).item(), rel=1e-2)
+    after = loss_on(*load(output / "model"), unseen)
+    assert after == pytest.approx(loss_on(model, tokenizer, unseen), rel=1e-2)
     assert after < 0.7 * before
 
     job.delete()

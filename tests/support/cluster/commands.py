@@ -14,11 +14,12 @@ class CommandError(Exception):
         self.stderr = result.stderr
 
 
-def run(*command, stdin=None, binary=False, timeout=600, **options):
+def run(*command, stdin="", timeout=600, **options):
     """The standard output of a command that must succeed."""
     words = [str(word) for word in command]
-    options |= {"input": stdin} if stdin else {"stdin": subprocess.DEVNULL}
-    result = subprocess.run(words, capture_output=True, text=not binary, timeout=timeout, **options)
+    result = subprocess.run(
+        words, input=stdin, capture_output=True, text=True, timeout=timeout, **options
+    )
     if result.returncode:
         raise CommandError(result)
     return result.stdout

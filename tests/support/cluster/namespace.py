@@ -70,6 +70,8 @@ def new_namespace(cluster, prefix="e2e", level="restricted"):
         )
         yield namespace
     finally:
+        # A release has cluster-wide parts, which would outlive its namespace.
+        cluster.helm("uninstall", "stoker", f"--namespace={name}", "--ignore-not-found")
         cluster.kubectl("delete", "namespace,pv", name, "--wait=false", "--ignore-not-found")
         shutil.rmtree(namespace.data, ignore_errors=True)
 
@@ -252,5 +254,6 @@ def progress(status):
 
 
 def assignment(pod):
-    text = pod["metadata"].get("annotations", {}).get("stoker.dev/assignment")
-    return json.loads(text) if text else None
+    """The pod's attempt and node rank. None before its first attempt and after its job's end."""
+    order = json.loads(pod["metadata"].get("annotations", {}).get("stoker.dev/assignment", "{}"))
+    return order if "node_rank" in order else None

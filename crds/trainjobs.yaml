@@ -554,8 +554,8 @@ spec:
                     type: number
                   compile:
                     default: true
-                    description: 'On GPUs, compile a transformer''s blocks: up to a few minutes at the
-                      start, for faster steps.'
+                    description: 'On GPUs, compile a transformer''s blocks: a slower start, for faster
+                      steps.'
                     type: boolean
                 required:
                 - datasets

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from stoker_api.base import FreeForm, Location, Model, Name, Rule
+from stoker_api.lora import Lora
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -29,27 +30,23 @@ class Dataset(Model):
     """How many times an epoch trains each sample."""
 
 
-class DiffusionLora(Model):
-    """Train a LoRA and leave the model frozen."""
+class DiffusionLora(Lora):
+    """Train a LoRA, and leave the model's own weights as they are."""
 
-    rank: Annotated[int, Field(ge=1, le=1024)] = 16
-    """The rank of each update."""
-    alpha: Positive | None = None
-    """Updates are scaled by alpha / rank. Defaults to the rank."""
-    target_modules: Annotated[list[Name], Field(min_length=1, max_length=64)] | None = None
-    """The ends of the layers' names, such as to_q. Defaults to the family's usual layers."""
     start_from: Location | None = None
-    """A LoRA to go on from, in any layout that diffusers reads. Its layers and ranks are kept, in
-    place of `rank`, `alpha` and `targetModules`."""
+    """A LoRA to go on from, in any layout that diffusers reads. Its layers, ranks and scales stand
+    in place of the other fields."""
 
 
 class FrozenBase(Model):
     """How the frozen model under a LoRA is held."""
 
-    precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
-    """auto is bf16 on GPUs that have it, and fp32 elsewhere. int8 halves the memory of bf16."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """auto is bf16 on GPUs that have it, and fp32 elsewhere. fp8 stores the blocks in 8 bits, on
+    any GPU, and turns gradient checkpointing on."""
     offload: bool = False
-    """Keep the frozen blocks in host memory, and copy each layer to the GPU as it is used."""
+    """Keep the frozen blocks in host memory, and copy each layer to the GPU as it is used. It
+    turns gradient checkpointing on."""
 
 
 class Timesteps(Model):
@@ -99,10 +96,10 @@ class DiffusionSpec(Model):
     """The chance that a sample is trained with the empty caption."""
     min_snr_gamma: Positive | None = None
     """Weigh the loss by min-SNR with this limit; 5 is usual."""
-    ema_decay: Fraction | None = None
-    """Keep a moving average of the trained weights, and evaluate and export that."""
     guidance: Annotated[float, Field(ge=0)] = 1.0
     """For Flux models with a guidance input: its value in training."""
+    compile: bool = True
+    """On GPUs, compile a transformer's blocks: a slower start, for faster steps."""
 
 
 class Prompt(Model):

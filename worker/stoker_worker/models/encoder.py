@@ -65,6 +65,7 @@ class Encoder:
 
     def describe(self) -> dict[str, Any]:
         """For the dataset's descriptor. It reads a few values from each weight file."""
+        parts = {**self.parts.by_field, "imageEncoder": self.parts.image_encoder}
         return {
             "family": self.family.name,
             "spec": pinned(self.spec, self._hub).to_dict(),
@@ -72,7 +73,7 @@ class Encoder:
             "normalisation": asdict(self.normalisation),
             "conditioning": self.parts.conditioning,
             "maxTokens": self.parts.max_tokens,
-            "parts": {field: part.describe() for field, part in self.parts.by_field.items()},
+            "parts": {field: part.describe() for field, part in parts.items() if part},
         }
 
     def pixel_shapes(self, frames: int, height: int, width: int) -> dict[str, tuple[int, ...]]:

@@ -30,6 +30,8 @@ class Family(ABC):
 
     scheduler: ClassVar[Config]  # for a model that comes without a pipeline
     guidance: ClassVar[float]  # the default of the family's pipeline
+    linear_sigmas: ClassVar[bool] = False  # its pipeline spaces the noise levels itself
+    lora_loader: ClassVar[str]  # diffusers' reader of the family's LoRA layouts
     lora_targets: ClassVar[tuple[str, ...]] = ("to_q", "to_k", "to_v", "to_out.0")
 
     @abstractmethod
@@ -49,8 +51,8 @@ class Family(ABC):
         """
 
     @abstractmethod
-    def input_config(self, channels: int, text: Tensors) -> Config:
-        """The entries of a new denoiser's config that the data decides, given one caption's."""
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
+        """The entries of a denoiser's config that follow from the data and the `chosen` ones."""
 
     @abstractmethod
     def pipeline_class(self, denoiser_config: Config) -> str:
@@ -63,6 +65,9 @@ class Family(ABC):
     def embeds_guidance(self, denoiser_config: Config) -> bool:
         """Whether guidance is an input of the denoiser, in place of a second pass."""
         return False
+
+    def default_guidance(self, denoiser_config: Config) -> float:
+        return self.guidance
 
     def comfy_lora(self, layer: str, down: torch.Tensor, up: torch.Tensor) -> Tensors:
         """One layer's LoRA, at a scale of 1, under the keys that ComfyUI looks for."""

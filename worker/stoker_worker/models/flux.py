@@ -23,6 +23,8 @@ class Flux(Family):
         "use_dynamic_shifting": True,
     }
     guidance = 3.5
+    linear_sigmas = True
+    lora_loader = "FluxLoraLoaderMixin"
     lora_targets = (
         *Family.lora_targets,
         *("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"),
@@ -55,7 +57,7 @@ class Flux(Family):
         )[0]
         return F.pixel_shuffle(output.mT.unflatten(2, grid), self.patch)
 
-    def input_config(self, channels: int, text: Tensors) -> Config:
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
         return {
             "in_channels": channels * self.patch**2,
             "joint_attention_dim": text["text_embedding"].shape[-1],
@@ -67,3 +69,6 @@ class Flux(Family):
 
     def embeds_guidance(self, denoiser_config: Config) -> bool:
         return bool(denoiser_config["guidance_embeds"])
+
+    def default_guidance(self, denoiser_config: Config) -> float:
+        return self.guidance if self.embeds_guidance(denoiser_config) else 1.0  # schnell uses none

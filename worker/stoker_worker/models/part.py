@@ -1,6 +1,7 @@
 """One network of a pipeline: its config and identity without its weights, and then the weights."""
 
 import importlib
+import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,7 +26,7 @@ _OTHER_HALVES = {
 }
 _MODEL_TYPES = {"T5": ("t5", "mt5"), "UMT5": ("umt5",), "CLIP": ("clip",)}
 # Weights that have no effect on what is encoded: a VAE with a tuned decoder is the same encoder.
-_NOT_ENCODING = r"decoder\.|post_quant_conv|lm_head|vision_model\.|(visual|text)_projection"
+_NOT_ENCODING = r"decoder\.|post_quant_conv|lm_head|loss\.|(visual|text)_projection"
 _SKETCH_SIZE = 32
 _SKETCH_TOLERANCE = 5e-3  # rounding the weights to bf16 moves a sketch by about 2e-3
 
@@ -72,33 +73,21 @@ class Part:
 
     def describe(self) -> dict[str, Any]:
         """For a dataset's descriptor, and later for `matches`."""
-        sketch = [round(value, 5) for value in self._sketch().tolist()]
-        return {"name": self.source.name, "digest": self.digest, "sketch": sketch}
+        return {"name": self.source.name, "digest": self.digest, "sketch": sketch(self._tensors())}
 
     def matches(self, described: Config) -> bool:
         """Whether these are the same weights, also in another layout or precision."""
         if self.digest == described["digest"]:
-            return True
-        theirs = torch.tensor(described["sketch"])
-        return bool((self._sketch() - theirs).norm() <= _SKETCH_TOLERANCE * theirs.norm())
-
-    def _sketch(self) -> torch.Tensor:
-        """The sum of every matrix's first values: no tensor's name or place has a say in it."""
-        heads = {
-            tuple(tensor.flatten()[:_SKETCH_SIZE].tolist())  # a set, as tied weights may repeat
-            for name, tensor in self._tensors().items()
-            if tensor.ndim > 1 and tensor.is_floating_point() and not re.match(_NOT_ENCODING, name)
-        }
-        rows = [[*head, *[0.0] * (_SKETCH_SIZE - len(head))] for head in sorted(heads)]
-        return F.normalize(torch.tensor(rows).nan_to_num(0, 0, 0)).sum(dim=0)
+            return True  # and nothing was downloaded
+        return sketches_agree(sketch(self._tensors()), described["sketch"])
 
     def _tensors(self) -> Tensors:
         if self.source.is_file:
             return single_files.file_tensors(self.class_name, self.source)
-        folder = self.source.fetch_weights()
-        names = (name.rpartition("/")[2] for name in self.source._weights())
-        files = [folder / name for name in names if not name.endswith(".json")]
-        return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        files = self.source.fetch_weight_files()
+        tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        unused = _OTHER_HALVES.get(self.class_name, "$")
+        return {name: tensor for name, tensor in tensors.items() if not re.match(unused, name)}
 
     def _require_class(self, config: Config) -> None:
         found = config.get("_class_name") or config.get("model_type") or ""
@@ -109,3 +98,19 @@ class Part:
                 f"{self.source.name} is a {found} model, but this family needs a "
                 f"{self.class_name} there. Check model.family and the part's path.",
             )
+
+
+def sketch(tensors: Tensors) -> list[float]:
+    """The sum of every matrix's first values: no tensor's name or place has a say in it."""
+    heads = {
+        tuple(tensor.flatten()[:_SKETCH_SIZE].tolist())  # a set, as tied weights may repeat
+        for name, tensor in tensors.items()
+        if tensor.ndim > 1 and tensor.is_floating_point() and not re.match(_NOT_ENCODING, name)
+    }
+    rows = [[*head, *[0.0] * (_SKETCH_SIZE - len(head))] for head in sorted(heads)]
+    total = F.normalize(torch.tensor(rows).nan_to_num(0, 0, 0)).sum(dim=0)
+    return [round(value, 5) for value in total.tolist()]
+
+
+def sketches_agree(one: list[float], other: list[float]) -> bool:
+    return math.dist(one, other) <= _SKETCH_TOLERANCE * math.hypot(*other)

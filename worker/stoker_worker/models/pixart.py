@@ -20,6 +20,7 @@ class PixArt(Family):
     max_tokens = 300
     scheduler: ClassVar[Config] = {"_class_name": "DPMSolverMultistepScheduler"}
     guidance = 4.5
+    lora_loader = "FluxLoraLoaderMixin"  # it has none, and this one reads plain and peft keys
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
         lowered = [caption.lower().strip() for caption in captions]
@@ -39,8 +40,10 @@ class PixArt(Family):
         )[0]
         return output[:, : noisy.shape[1]]  # the rest is a learned variance, which no sampler uses
 
-    def input_config(self, channels: int, text: Tensors) -> Config:
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
+        width = chosen.get("num_attention_heads", 16) * chosen.get("attention_head_dim", 72)
         return {
+            "cross_attention_dim": width,
             "in_channels": channels,
             "out_channels": channels,
             "caption_channels": text["text_embedding"].shape[-1],

@@ -26,6 +26,7 @@ class StableDiffusion(Family):
         "steps_offset": 1,
     }
     guidance = 7.5
+    lora_loader = "StableDiffusionLoraLoaderMixin"
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
         return [{"text_embedding": row} for row in encoders[0].padded(captions).last_hidden_state]
@@ -35,7 +36,7 @@ class StableDiffusion(Family):
     ) -> torch.Tensor:
         return denoiser(noisy, timesteps, given["text_embedding"], return_dict=False)[0]
 
-    def input_config(self, channels: int, text: Tensors) -> Config:
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
         width = text["text_embedding"].shape[-1]
         return {"in_channels": channels, "out_channels": channels, "cross_attention_dim": width}
 

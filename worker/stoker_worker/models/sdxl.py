@@ -16,6 +16,7 @@ class StableDiffusionXL(StableDiffusion):
     text_classes = ("CLIPTextModel", "CLIPTextModelWithProjection")
     text_tensors = ("text_embedding", "pooled_embedding")
     guidance = 5.0
+    lora_loader = "StableDiffusionXLLoraLoaderMixin"
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
         small, large = (each.padded(captions, output_hidden_states=True) for each in encoders)
@@ -33,10 +34,10 @@ class StableDiffusionXL(StableDiffusion):
             noisy, timesteps, given["text_embedding"], added_cond_kwargs=added, return_dict=False
         )[0]
 
-    def input_config(self, channels: int, text: Tensors) -> Config:
-        size_width = 256  # of each of the six `sizes`
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
+        size_width = chosen.get("addition_time_embed_dim") or 256  # of each of the six `sizes`
         return {
-            **super().input_config(channels, text),
+            **super().input_config(channels, text, chosen),
             "addition_embed_type": "text_time",
             "addition_time_embed_dim": size_width,
             "projection_class_embeddings_input_dim": 6 * size_width + len(text["pooled_embedding"]),

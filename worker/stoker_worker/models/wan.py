@@ -48,6 +48,7 @@ class Wan(Family):
         "flow_shift": 3.0,
     }
     guidance = 5.0
+    lora_loader = "WanLoraLoaderMixin"
     lora_targets = (*Family.lora_targets, "ffn.net.0.proj", "ffn.net.2")
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
@@ -75,7 +76,7 @@ class Wan(Family):
             return_dict=False,
         )[0]
 
-    def input_config(self, channels: int, text: Tensors) -> Config:
+    def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
         width = text["text_embedding"].shape[-1]
         return {"in_channels": channels, "out_channels": channels, "text_dim": width}
 

@@ -24,18 +24,22 @@ def feature_shape(part: Part, frames: int) -> tuple[int, int]:
     return frames * tokens, vision["hidden_size"]
 
 
+def image_processor(part: Part, config: Config | None) -> Any:
+    from transformers import CLIPImageProcessorPil
+
+    side = _vision_config(part)["image_size"]
+    squashed = {"size": {"height": side, "width": side}, "do_center_crop": False}  # as Wan does
+    return CLIPImageProcessorPil.from_dict(dict(config or squashed))
+
+
 class FrameFeatures:
     """CLIP's penultimate hidden states."""
 
     def __init__(
         self, part: Part, processor: Config | None, dtype: torch.dtype, device: torch.device
     ) -> None:
-        from transformers import CLIPImageProcessorPil
-
         self._model: Any = part.load(dtype, device)
-        side = _vision_config(part)["image_size"]
-        squashed = {"size": {"height": side, "width": side}, "do_center_crop": False}  # as Wan does
-        self._processor = CLIPImageProcessorPil.from_dict(dict(processor or squashed))
+        self._processor = image_processor(part, processor)
 
     def __call__(self, clips: torch.Tensor, given: list[int]) -> torch.Tensor:
         """uint8 [B, T, H, W, 3] to [B, given frames × tokens, width]."""

@@ -1,0 +1,156 @@
+"""What a job exports, loaded into stock pipelines, gives what the trainer itself sampled."""
+
+import av
+import diffusers
+import numpy as np
+import peft
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from stoker_api.protocol import BadInput
+from stoker_worker.train.diffusion import sampling
+from support.diffusion import FRAMES, HEIGHT, WIDTH, build_task, losses, sample_files, train
+from support.pipelines import KINDS, relative_error, tiny_pipeline
+
+LORA = {"rank": 4, "alpha": 12}  # a scale of 3, which a careless reader would lose
+QUICKLY = {"steps": 2, "learningRate": 0.02}
+PROMPT = {"text": "A pier", "steps": 3, "seed": 5}
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The latents that the trainer samples."""
+    latents, denoise = [], sampling.denoise
+    monkeypatch.setattr(sampling, "denoise", lambda *a: latents.append(denoise(*a)) or latents[-1])
+    return latents
+
+
+def prompt_for(data, folder, **fields):
+    frames = {"wan-i2v": {"image": 0}, "wan-flf": {"image": 0, "lastImage": -1}}.get(data.kind, {})
+    for field, frame in frames.items():
+        Image.fromarray(data.pixels[0][frame]).save(folder / f"{field}.png")
+    return PROMPT | {field: str(folder / f"{field}.png") for field in frames} | fields
+
+
+def stock_latent(pipeline, kind, prompt):
+    pipeline.set_progress_bar_config(disable=True)
+    options = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": prompt["steps"]}
+    channels = 16 if kind == "flux" or kind.startswith("wan") else 4
+    shape = [1, channels, *[2] * kind.startswith("wan"), HEIGHT // 8, WIDTH // 8]
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(prompt["seed"]))
+    if kind.startswith("wan"):
+        names = {"image": "image", "lastImage": "last_image"}
+        options |= {ours: Image.open(prompt[key]) for key, ours in names.items() if key in prompt}
+        options["num_frames"] = FRAMES
+    if "negative" in prompt:
+        options["negative_prompt"] = prompt["negative"]
+    if kind == "pixart":
+        options |= {"use_resolution_binning": False, "clean_caption": False}
+    if kind == "flux":
+        noise = pipeline._pack_latents(noise, *shape)
+    latent = pipeline(prompt=prompt["text"], latents=noise, output_type="latent", **options)[0]
+    return (pipeline._unpack_latents(latent, HEIGHT, WIDTH, 8) if kind == "flux" else latent)[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_exported_lora_reproduces_the_trainers_sample(kind, encoded, sampled, tmp_path):
+    data, output = encoded(kind), tmp_path / "run"
+    prompt = prompt_for(data, tmp_path, **{"negative": "fog"} if kind == "sd" else {})
+    train(data.spec(output, QUICKLY, {"prompts": [prompt]}, lora=LORA))
+    untrained = stock_latent(tiny_pipeline(kind), kind, prompt)
+
+    for layout in ["peft"] if kind == "pixart" else ["", "comfyui"]:
+        pipeline = tiny_pipeline(kind)
+        if layout == "peft":
+            peft.PeftModel.from_pretrained(pipeline.transformer, output / "model/peft")
+        else:
+            pipeline.load_lora_weights(str(output / "model" / layout))
+        assert relative_error(stock_latent(pipeline, kind, prompt), sampled[0]) < 1e-4
+    assert relative_error(untrained, sampled[0]) > 1e-2
+
+    (file,) = sample_files(output)
+    with av.open(str(file)) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    assert np.shape(frames) == (FRAMES if kind.startswith("wan") else 1, HEIGHT, WIDTH, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        (
+            "sd",
+            "lora_unet_mid_block_attentions_0_transformer_blocks_0_attn1_to_out_0.lora_up.weight",
+        ),
+        ("flux", "transformer.single_transformer_blocks.0.attn.to_q.lora_A.weight"),
+        ("pixart", "transformer.transformer_blocks.1.attn2.to_k.lora_B.weight"),
+        ("wan", "diffusion_model.blocks.1.cross_attn.o.lora_A.weight"),
+    ],
+)
+def test_training_goes_on_from_either_layout(kind, key, encoded, tmp_path):
+    data = encoded(kind)
+    train(data.spec(tmp_path / "first", QUICKLY, lora=LORA))
+    assert key in load_file(tmp_path / "first/model/comfyui/lora.safetensors")
+    first = load_file(tmp_path / "first/model/pytorch_lora_weights.safetensors")
+
+    for name, layout in [("second", "model"), ("third", "model/comfyui/lora.safetensors")]:
+        start = {"startFrom": str(tmp_path / "first" / layout)}
+        (line,) = train(data.spec(tmp_path / name, {"learningRate": 0}, lora=start))
+        again = load_file(tmp_path / name / "model/pytorch_lora_weights.safetensors")
+        torch.testing.assert_close(again, first)
+        assert line["gradNorm"] > 0
+
+
+def test_a_loras_own_alpha_is_kept_and_a_foreign_one_is_refused(encoded, tmp_path):
+    data = encoded("sd")
+    train(data.spec(tmp_path / "first", QUICKLY, lora=LORA))
+    tensors = load_file(tmp_path / "first/model/comfyui/lora.safetensors")
+    halved = {key: each / 2 if key.endswith("alpha") else each for key, each in tensors.items()}
+    save_file(halved, tmp_path / "half.safetensors")
+    start = {"startFrom": str(tmp_path / "half.safetensors")}
+
+    train(data.spec(tmp_path / "second", {"learningRate": 0}, lora=start))
+
+    for key, tensor in load_file(tmp_path / "second/model/comfyui/lora.safetensors").items():
+        torch.testing.assert_close(tensor, tensors[key] / (2 if "lora_up" in key else 1))
+    for other in ("flux", "wan"):
+        with pytest.raises(BadInput, match=f"not a plain LoRA of this {other} model"):
+            build_task(encoded(other).spec(tmp_path / other, lora=start))
+
+
+def test_every_checkpoints_lora_outlives_it(encoded, tmp_path):
+    spec = encoded("sd").spec(tmp_path, {"steps": 3}, None, {"everySteps": 1, "keep": 1}, lora={})
+    train(spec)
+    files = sorted(tmp_path.glob("exports/*/pytorch_lora_weights.safetensors"))
+    assert len({file.read_bytes() for file in files}) == 3
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["sd", "sdxl", "flux", "wan"])
+def test_a_whole_model_is_exported_as_a_pipeline(kind, encoded, sampled, tmp_path):
+    training = {"steps": 2, "learningRate": 0.005, "emaDecay": 0.5}
+    train(encoded(kind).spec(tmp_path, training, {"prompts": [PROMPT]}))
+
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "model")
+
+    assert relative_error(stock_latent(pipeline, kind, PROMPT), sampled[0]) < 1e-4
+    assert relative_error(stock_latent(tiny_pipeline(kind), kind, PROMPT), sampled[0]) > 1e-2
+
+
+def test_a_model_from_scratch_learns_and_loads(encoded, sampled, tmp_path):
+    config = {"num_layers": 1, "num_attention_heads": 2, "attention_head_dim": 16, "sample_size": 8}
+    scheduler = {"_class_name": "DDIMScheduler", "prediction_type": "v_prediction"}
+    training = {"steps": 40, "learningRate": 0.005}
+    spec = encoded("pixart").spec(
+        tmp_path, training, {"prompts": [PROMPT]}, model=None, config=config, scheduler=scheduler
+    )
+
+    history = losses(train(spec))
+
+    assert sum(history[-10:]) < 0.8 * sum(history[:10])
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "model")
+    assert relative_error(stock_latent(pipeline, "pixart", PROMPT), sampled[0]) < 1e-4
+    decoded = pipeline.vae.decode(sampled[0][None] / pipeline.vae.config.scaling_factor).sample
+    picture = pipeline.image_processor.postprocess(decoded.detach())[0]
+    assert np.abs(np.array(Image.open(sample_files(tmp_path)[0]), int) - picture).max() <= 1

@@ -1,0 +1,1 @@
+"""The diffusion task: a denoiser or its LoRA, trained on encoded datasets."""

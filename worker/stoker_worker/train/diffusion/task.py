@@ -1,0 +1,247 @@
+"""The diffusion task, as the training loop sees it."""
+
+import logging
+import math
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stoker_api.diffusion import FrozenBase
+from stoker_api.protocol import BadInput, Phase
+from stoker_worker.device import compute_dtype
+from stoker_worker.models.family import Tensors
+from stoker_worker.train.batches import keyed_seed
+from stoker_worker.train.checkpoint import step_name
+from stoker_worker.train.diffusion import inputs, placement, sampling
+from stoker_worker.train.diffusion.adapters import Adapters
+from stoker_worker.train.diffusion.base import Base
+from stoker_worker.train.diffusion.compatibility import is_conditioned, require_compatible
+from stoker_worker.train.diffusion.data import Data
+from stoker_worker.train.diffusion.export import export_pipeline
+from stoker_worker.train.diffusion.objective import Objective
+from stoker_worker.train.diffusion.placement import Recompute
+from stoker_worker.train.diffusion.prompts import Prepared, prepare_prompts
+from stoker_worker.train.kernels import speed_up_on_cpu
+from stoker_worker.train.task import Context, MicroBatch, Scores, Task
+
+log = logging.getLogger(__name__)
+
+# A held-out sample is scored at these quantiles of the noise level, with the same noise each time.
+_HELD_OUT_QUANTILES = (0.125, 0.375, 0.625, 0.875)
+
+
+class DiffusionTask(Task):
+    # In latent positions: eight 1024 × 1024 pictures, or one 81 × 480 × 832 clip. More in one pass
+    # makes no GPU faster.
+    initial_budget = 8 * 128 * 128
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        assert context.spec.diffusion
+        self._spec = spec = context.spec.diffusion
+        self._device, self._seed = context.process.device, context.spec.training.seed
+        context.process.reporter.phase(Phase.LOAD, f"Loading {spec.model or 'a new model'}")
+        self.data = Data(spec, self._seed)
+        self._require_held_out_loss()
+        self.base = Base(spec, self.data.sources[0], context.hub, self._device)
+        require_compatible(self.base, self.data.sources)
+        self.objective = Objective(spec, self.base.family, self.base.scheduler_config)
+        self.prompts = prepare_prompts(context, self.base, self.data)
+        self._build_model()
+        self._rows_in_pass, self._has_run = 0, False
+        self.size = self.data.size
+        self.evaluates = bool(self.prompts or self.data.held_out)
+        self.exports_every_checkpoint = spec.lora is not None
+        self.identity = self._identity()
+        if context.process.is_leader:
+            self._log_data()
+
+    def shape(self, sample: int, epoch: int) -> tuple[int, ...]:
+        example = self.data[sample].example
+        tokens = example.tokens if self.base.family.pads_text else 0
+        return (*example.variants[0].row.shape, tokens)
+
+    def cost(self, sample: int, epoch: int) -> int:
+        return math.prod(self.shape(sample, epoch)[1:-1])
+
+    def name(self, sample: int) -> str:
+        return self.data[sample].example.id
+
+    def blocks(self) -> list[nn.Module]:
+        return placement.blocks_of(self.model)
+
+    def load(self, batch: MicroBatch) -> Tensors:
+        tensors = inputs.collate([self._draw(sample, batch.epoch) for sample in batch.ids])
+        if self._device.type != "cuda":
+            return tensors
+        with torch.cuda.device(self._device):  # or this thread would open a context on GPU 0
+            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+
+    def loss(self, batch: Tensors) -> torch.Tensor:
+        batch = inputs.on_device(batch, self._device)
+        error = self.predict(batch["noisy"], batch["timestep"], batch) - batch["target"]
+        return (error.square().flatten(1).mean(dim=1) * batch["weight"]).sum()
+
+    def backward(self, batch: Tensors, weight: float) -> torch.Tensor:
+        if not self._has_run and self._compiled:
+            self.context.process.reporter.phase(Phase.COMPILE, "Compiling the model's blocks")
+        self._rows_in_pass, self._has_run = len(batch["noisy"]), True
+        loss = super().backward(batch, weight)
+        self._rows_in_pass = 0
+        return loss
+
+    def release_memory(self) -> bool:
+        """A smaller micro-batch costs less than recomputing, so only for one sample alone."""
+        if (
+            self._rows_in_pass != 1
+            or self._recompute is Recompute.EVERYTHING
+            or self.context.sharded
+        ):
+            return False
+        self._recompute_more()
+        log.warning("One sample does not fit: going on with more gradient checkpointing")
+        placement.arrange_passes(self.model, self._recompute, self._compiled)
+        self._has_run = False
+        return True
+
+    def predict(self, noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors) -> torch.Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
+            return self.base.family.predict(self.model, noisy, timesteps, given).float()
+
+    def evaluate(self, step: int, budget: int) -> Scores:
+        # Other shapes and no gradients would each compile again, for little work.
+        with torch.compiler.set_stance("force_eager"):
+            scores = {"loss": self._held_out_loss(budget)} if self.data.held_out else {}
+            try:
+                self._sample_prompts(step)
+            finally:
+                self.base.encoder.unload()
+        return scores
+
+    def export(self, weights: Tensors, folder: Path) -> None:
+        if self._adapters:
+            self._adapters.export(weights, folder)
+        else:
+            scheduler = self.objective.scheduler
+            export_pipeline(self.base, weights, scheduler, self.context.dtype, folder)
+
+    def _build_model(self) -> None:
+        context, lora, frozen = self.context, self._spec.lora, self._spec.base or FrozenBase()
+        if placement.shrinks(frozen) and context.sharded:
+            message = "diffusion.base cannot be fp8 or offloaded under FSDP. Use parallelism: ddp."
+            raise BadInput("ConfigInvalid", message)
+        dtype = torch.float32
+        if lora:
+            is_chosen = frozen.precision in ("fp32", "bf16")
+            dtype = compute_dtype(self._device, frozen.precision) if is_chosen else context.dtype
+        self._in_bf16 = torch.bfloat16 in (dtype, context.dtype)
+        self.model = self.base.load(dtype).train()
+        self._adapters = lora and Adapters(self.model, lora, self.base.family, context.hub)
+        if not context.sharded:
+            placement.place(self.model, frozen, dtype, self._device)
+        # A U-Net's blocks all differ in width, and hooks that move weights break a graph.
+        compiles = self.base.family.denoiser_folder != "unet" and not placement.shrinks(frozen)
+        self._compiled = self._spec.compile and compiles and self._device.type == "cuda"
+        self._recompute = Recompute.NOTHING
+        if context.spec.training.gradient_checkpointing or placement.shrinks(frozen):
+            self._recompute_more()
+        placement.arrange_passes(self.model, self._recompute, self._compiled)
+        if self._device.type == "cpu":
+            speed_up_on_cpu(self.model)
+
+    def _recompute_more(self) -> None:
+        keeps_attention = self._compiled and self._recompute is Recompute.NOTHING
+        self._recompute = Recompute.ALL_BUT_ATTENTION if keeps_attention else Recompute.EVERYTHING
+
+    def _draw(self, number: int, epoch: int) -> Tensors:
+        """One sample, noised. Everything random in it follows from (seed, epoch, number)."""
+        sample, is_held_out = self.data[number], number >= self.data.size
+        variant, stored, pair = sample.read(sample.variant(epoch))
+        generator = torch.Generator().manual_seed(keyed_seed(self._seed, "noise", epoch, number))
+        quantile, chance = torch.rand(2, dtype=torch.float64, generator=generator).tolist()
+        latent = stored["vae_latent"].float()
+        noise = torch.randn(latent.shape, generator=generator)
+        if "vae_latent_std" in stored:
+            latent = latent + stored["vae_latent_std"] * torch.randn(
+                latent.shape, generator=generator
+            )
+        noised = self.objective.noised(
+            self.base.encoder.normalisation.apply(latent),
+            noise,
+            _HELD_OUT_QUANTILES[epoch] if is_held_out else quantile,
+        )
+        if chance < self._spec.caption_dropout and not is_held_out:
+            given = inputs.unconditional_text(self.base, sample.source)
+        else:
+            given = inputs.text_inputs(self.base, stored)
+        if is_conditioned(self.base):
+            given |= inputs.condition_inputs(self.base, sample.source, pair or stored)
+        row = variant.row
+        sizes = [*variant.original_size, *variant.crop_top_left, row.height, row.width]
+        drawn = {**noised._asdict(), "sizes": sizes, "guidance": self._spec.guidance}
+        return given | {k: torch.as_tensor(v, dtype=torch.float32) for k, v in drawn.items()}
+
+    def _held_out_loss(self, budget: int) -> float:
+        group, held_out = self.context.group, self.data.held_out
+        rows = self.context.spec.training.micro_batch_size or len(held_out)
+        ordered = sorted(held_out, key=lambda sample: self.shape(sample, 0))
+        batches = [
+            MicroBatch(tuple(samples), draw)
+            for samples in self.split(ordered, 0, budget, rows)
+            for draw in range(len(_HELD_OUT_QUANTILES))
+        ]
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        for batch, counts in group.rounds(batches):
+            loss = self.loss(self.load(batch))
+            if counts:
+                total += loss
+        return sum(group.gather(total.item())) / (len(held_out) * len(_HELD_OUT_QUANTILES))
+
+    def _sample_prompts(self, step: int) -> None:
+        def passes(each: Prepared) -> tuple[int, bool]:
+            """Under FSDP2, only prompts that call the model equally often can run side by side."""
+            return (each.prompt.steps, bool(each.negative)) if self.context.sharded else (0, False)
+
+        def predict(noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors) -> torch.Tensor:
+            self.context.process.reporter.beat()
+            return self.predict(noisy, timesteps, given)
+
+        encoder = self.base.encoder
+        for _, alike in groupby(sorted(self.prompts, key=passes), passes):
+            for prompt, counts in self.context.group.rounds(list(alike)):
+                latent = sampling.denoise(prompt, self.objective, predict, self._device)
+                if counts:
+                    pixels = encoder.decode(encoder.normalisation.undo(latent))
+                    name, content = sampling.sample_file(prompt, pixels)
+                    self.context.output.write(f"samples/{step_name(step)}/{name}", content)
+
+    def _require_held_out_loss(self) -> None:
+        evaluation = self.context.spec.evaluation
+        if (evaluation.metric or evaluation.patience) and not self.data.held_out:
+            message = "evaluation.metric and patience need diffusion.validationFraction."
+            raise BadInput("ConfigInvalid", message)
+        self.default_metric = "loss" if evaluation.patience else None
+
+    def _identity(self) -> dict[str, Any]:
+        """Models and datasets by content, so that they may move; and all that shapes the loss."""
+        settings = self._spec.to_dict()
+        for harmless in ("revision", "compile", "base"):
+            settings.pop(harmless, None)
+        if self._adapters and self._adapters.start_digest:
+            settings["lora"] = self._adapters.start_digest
+        model = self.base.weights and self.base.weights.weights_digest()
+        return settings | {"model": model, "datasets": self.data.identity}
+
+    def _log_data(self) -> None:
+        examples = [each for source in self.data.sources for each in source.examples]
+        log.info(
+            "Training %s for %s on %d samples an epoch, in %d shapes; %d held out",
+            self.base.family.name,
+            self.objective.prediction,
+            self.size,
+            len({example.variants[0].row.shape for example in examples}),
+            len(self.data.held_out),
+        )

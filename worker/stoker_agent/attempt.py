@@ -54,8 +54,8 @@ class Attempt:
         self._saving = False
         self._kill_time = math.inf
         self._swept = False
-        # Only NCCL's chatty level says which transport it chose. We ask for it, and keep that line.
-        self._hushes_nccl = "NCCL_DEBUG" not in os.environ
+        # Only NCCL's chatty level names its transport. For a script we ask, and keep that line.
+        self._hushes_nccl = self.job.is_custom and "NCCL_DEBUG" not in os.environ
 
     def start(self, entry_point: str) -> None:
         own = {REPORT_DIR_ENV: str(self._scratch), _MARK_ENV: self._mark}

@@ -68,7 +68,7 @@ def is_main(bar: Bar, main: Bar | None) -> bool:
         return False  # it runs inside the main bar
     # Without a telling title, data preparation comes before the training and a last evaluation
     # after it. The training is the one that takes longest.
-    return bar.elapsed > main.elapsed or (main.elapsed == 0 and bar.done > main.done)
+    return bar.elapsed > main.elapsed
 
 
 def _stem(bar: Bar) -> str:

@@ -14,7 +14,7 @@ from stoker_agent.secrets import redact
 _BAR_LOG_SECONDS = 30
 _QUIET_SECONDS = 0.2
 _LONGEST_LINE = 1 << 20
-_LINE_END = re.compile(rb"(\r\n|\n|\r)")
+_LINE_END = re.compile(rb"(\r\n|\n|\r(?!\Z))")  # a last \r may be half of a \r\n
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _write_lock = threading.Lock()
 
@@ -52,7 +52,7 @@ class Lines:
             self.flush()
 
     def flush(self) -> None:
-        self._take(self._pending, whole=False)
+        self._take(self._pending.removesuffix(b"\r"), whole=False)
         self._pending = b""
 
     def _take(self, data: bytes, *, whole: bool) -> None:

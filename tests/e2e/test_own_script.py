@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+
+from support.cluster import workloads
+from support.cluster.namespace import manifest
+from support.control_scripts import script_job, wait_until_pods_end, working
+
+TRAINER_SCRIPT = Path(__file__).parents[2] / "examples/own-script/train.py"
+
+
+def test_an_unchanged_trainer_script_shows_its_progress_on_two_nodes(namespace):
+    inputs = workloads.seq2seq_job(namespace, "unused", 1)["spec"]["seq2seq"]
+    script = namespace.put(TRAINER_SCRIPT, "scripts/train.py")
+    command = [
+        *("torchrun", script, "--model", inputs["model"], "--pairs", inputs["train"]),
+        *("--output_dir=runs/trainer", "--max_steps=150", "--use_cpu"),
+        *("--eval_strategy=steps", "--eval_steps=50"),
+    ]
+    custom = {"command": command, "launch": "perNode"}
+    job = namespace.apply(manifest("TrainJob", "trainer", {"nodes": 2}, custom=custom))
+
+    moving = working(job, 2)["progress"]
+    assert (moving["total"], "eta" in moving) == (150, True)
+    done = job.wait_for_phase("Succeeded")
+
+    assert (done["progress"]["done"], done["restarts"]) == (150, 0)
+    assert namespace.kubectl("get", job.reference, "--no-headers").split()[1:3] == [
+        "Succeeded",
+        "100",
+    ]
+    output = namespace.data / "runs/trainer"
+    assert (
+        json.loads((output / "checkpoint-150/trainer_state.json").read_text())["global_step"] == 150
+    )
+    assert (output / "checkpoint-150/rng_state_1.pth").exists()  # a second rank took part
+
+
+def test_another_image_is_lent_the_agent_and_its_secrets_stay_hidden(namespace):
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}}
+    namespace.create(secret | {"stringData": {"PHRASE": "open-sesame"}})
+    source = (
+        "import getpass, os, pathlib\n"
+        "(pathlib.Path.home() / getpass.getuser()).touch()\n"
+        "print('cache', os.environ['HF_HOME'], 'path', os.environ['PYTHONPATH'])\n"
+        "raise KeyError(os.environ['PHRASE'])"
+    )
+    workers = {
+        "image": namespace.cluster.image("operator"),
+        "securityContext": {"runAsUser": 4321},  # whom the image does not know
+        "envFrom": [{"secretRef": {"name": "login"}}],
+    }
+    job = namespace.apply(script_job("lent", source, workers, backoffLimit=0))
+
+    assert "KeyError: '[secret]'" in job.wait_for_phase("Failed")["message"]
+    wait_until_pods_end(job)
+    (pod,) = job.pods()
+    assert "cache /data/.cache/huggingface path /stoker/lent/path" in job.logs(pod)
+    assert "open-sesame" not in job.logs(pod) + json.dumps(pod) + namespace.describe()

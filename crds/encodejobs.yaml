@@ -208,12 +208,20 @@ spec:
                         minimum: 1024
                         type: integer
                     type: object
-                    default: {}
+                    default:
+                      metrics: 9480
+                      rendezvous: 29500
                 type: object
                 x-kubernetes-validations:
                 - message: minNodes must not be above nodes
                   rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
-                default: {}
+                default:
+                  nodes: 1
+                  gpusPerNode: 0
+                  device: auto
+                  ports:
+                    metrics: 9480
+                    rendezvous: 29500
               backoffLimit:
                 default: 6
                 description: How many crashes in a row the job survives. Evictions do not count; progress
@@ -353,7 +361,10 @@ spec:
                     - message: set only one of column, file, text and fileName
                       rule: '[has(self.column), has(self.file), has(self.text), self.fileName].filter(given,
                         given).size() <= 1'
-                    default: {}
+                    default:
+                      fileName: false
+                      prefix: ''
+                      missing: skip
                 required:
                 - path
                 type: object
@@ -527,7 +538,11 @@ spec:
                   rule: '!has(self.width) || !has(self.multipleOf)'
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
-                default: {}
+                default:
+                  fit: crop
+                  minSource: 0
+                  crops: 1
+                  flip: false
               video:
                 description: Which frames of a video are encoded.
                 properties:
@@ -599,7 +614,10 @@ spec:
                   rule: '!has(self.maxChunks) || self.window == ''chunk'''
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
-                default: {}
+                default:
+                  window: head
+                  short: skip
+                  untaggedColor: bt601
               output:
                 description: Where the dataset goes.
                 properties:
@@ -646,7 +664,9 @@ spec:
                     minimum: 1
                     type: integer
                 type: object
-                default: {}
+                default:
+                  timeoutSeconds: 60
+                  maxPixels: 128000000
               maxFailures:
                 x-kubernetes-int-or-string: true
                 default: 1%
@@ -868,7 +888,20 @@ spec:
                     additionalProperties:
                       type: string
                 type: object
-                default: {}
+                default:
+                  attempt: 0
+                  active: false
+                  attemptTime: 0
+                  leaderIp: ''
+                  handover: kill
+                  content: ''
+                  serial: 0
+                  group: ''
+                  failures: 0
+                  saved: 0
+                  notBefore: 0
+                  strikes: {}
+                  datasets: {}
               samples:
                 description: Samples by outcome. The output's report.jsonl names those skipped or failed.
                 properties:

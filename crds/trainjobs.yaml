@@ -208,12 +208,20 @@ spec:
                         minimum: 1024
                         type: integer
                     type: object
-                    default: {}
+                    default:
+                      metrics: 9480
+                      rendezvous: 29500
                 type: object
                 x-kubernetes-validations:
                 - message: minNodes must not be above nodes
                   rule: '!has(self.minNodes) || self.minNodes <= self.nodes'
-                default: {}
+                default:
+                  nodes: 1
+                  gpusPerNode: 0
+                  device: auto
+                  ports:
+                    metrics: 9480
+                    rendezvous: 29500
               backoffLimit:
                 default: 6
                 description: How many crashes in a row the job survives. Evictions do not count; progress
@@ -535,7 +543,10 @@ spec:
                           \ to the scheduler's own shift, which for Flux grows with the picture."
                         minimum: 0
                     type: object
-                    default: {}
+                    default:
+                      sampling: auto
+                      logitMean: 0.0
+                      logitStd: 1.0
                   captionDropout:
                     default: 0.0
                     description: The chance that a sample is trained with the empty caption.
@@ -783,7 +794,19 @@ spec:
                   message: warmupRatio cannot be changed, since it defines the job's result
                 - rule: has(self.emaDecay) == has(oldSelf.emaDecay)
                   message: emaDecay cannot be changed, since it defines the job's result
-                default: {}
+                default:
+                  globalBatchSize: 8
+                  learningRate: 0.0001
+                  optimizer: adamw
+                  beta1: 0.9
+                  beta2: 0.999
+                  epsilon: 1.0e-08
+                  weightDecay: 0.0
+                  maxGradNorm: 1.0
+                  precision: auto
+                  parallelism: ddp
+                  gradientCheckpointing: false
+                  seed: 0
               evaluation:
                 description: When and how to evaluate.
                 properties:
@@ -907,7 +930,10 @@ spec:
                   rule: '!(has(self.everySteps) && has(self.everyEpochs))'
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
-                default: {}
+                default:
+                  verdictDelaySteps: 20
+                  generate: false
+                  beams: 1
               checkpoint:
                 description: When to save.
                 properties:
@@ -934,7 +960,9 @@ spec:
                 x-kubernetes-validations:
                 - message: set everySteps or everyEpochs, not both
                   rule: '!(has(self.everySteps) && has(self.everyEpochs))'
-                default: {}
+                default:
+                  everyMinutes: 10
+                  keep: 2
               output:
                 description: Where the results go. Your own script needs none.
                 properties:
@@ -1176,7 +1204,20 @@ spec:
                     additionalProperties:
                       type: string
                 type: object
-                default: {}
+                default:
+                  attempt: 0
+                  active: false
+                  attemptTime: 0
+                  leaderIp: ''
+                  handover: kill
+                  content: ''
+                  serial: 0
+                  group: ''
+                  failures: 0
+                  saved: 0
+                  notBefore: 0
+                  strikes: {}
+                  datasets: {}
               metrics:
                 type: object
                 description: The latest loss, gradNorm and learningRate, and the latest scores, with evalLoss.

@@ -1,5 +1,6 @@
 """The CustomResourceDefinitions, made from the models. `python -m stoker_api.crd` writes them."""
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,12 @@ _COLUMNS = [
 def render() -> dict[str, str]:
     """Each CRD's YAML, by file name."""
     header = "# Generated from the models in stoker_api by `make crds`. Do not edit.\n"
-    return {
-        f"{kind.plural}.yaml": header + yaml.safe_dump(definition(kind), sort_keys=False, width=100)
-        for kind in KINDS.values()
-    }
+    return {f"{kind.plural}.yaml": header + _dump(definition(kind)) for kind in KINDS.values()}
+
+
+def _dump(document: dict[str, Any]) -> str:
+    unshared = json.loads(json.dumps(document))  # or YAML would write anchors
+    return yaml.safe_dump(unshared, sort_keys=False, width=100)
 
 
 def definition(kind: type[Job]) -> dict[str, Any]:
@@ -108,7 +111,9 @@ def _convert_properties(node: Schema, definitions: dict[str, Schema]) -> None:
         name: _structural(child, definitions) for name, child in node["properties"].items()
     }
     if "default" in node:
-        node["default"] = {}  # the server fills in each field's own default
+        # Spelt out, since the server checks a default by the rules before it fills in its fields.
+        children = node["properties"].items()
+        node["default"] = {name: child["default"] for name, child in children if "default" in child}
     for name, child in node["properties"].items():
         # The server skips a field's own transition rule when either side lacks the field.
         optional = name not in node.get("required", []) and "default" not in child

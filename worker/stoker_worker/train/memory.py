@@ -26,7 +26,9 @@ def shrink(context: Context, budget: int) -> int:
     if context.sharded:
         # The other ranks wait inside the model's collectives, where no message can reach them.
         context.output.write(f"{_folder(context)}/{budget}", b"")
-        log.warning("Out of memory: restarting with a micro-batch budget of %d", budget)
+        message = f"Out of memory: restarting with a micro-batch budget of {budget}"
+        log.warning("%s", message)
+        context.process.reporter.failure("OutOfMemory", message)  # so the peers are not waited for
         raise RestartNeeded
     log.warning("Out of memory: going on with a micro-batch budget of %d", budget)
     gc.collect()

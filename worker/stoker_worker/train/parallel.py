@@ -1,6 +1,7 @@
 """The trained parameters and their gradients, whole on every rank or sharded by FSDP2."""
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -84,6 +85,8 @@ class Parameters:
 
 def _shard(task: Task) -> None:
     context = task.context
+    # T5's blocks hand their position bias on as a view, which nothing changes in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     mesh = init_device_mesh(context.process.device.type, (context.group.size,))
     # Gathering in bf16 halves the traffic, and autocast would round the weights anyway.
     policy = MixedPrecisionPolicy(context.dtype, torch.float32, cast_forward_inputs=False)

@@ -121,7 +121,7 @@ class Stepper:
         return loss, waited
 
     def _shrink_below(self, batch: MicroBatch) -> None:
-        if self._task.release_memory():
+        if not self._context.sharded and self._task.release_memory():
             return
         if len(batch.ids) == 1:
             raise memory.does_not_fit(f"Training on {self._task.name(batch.ids[0])} alone")

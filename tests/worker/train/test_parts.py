@@ -17,7 +17,10 @@ from stoker_worker.train import kernels
 from stoker_worker.train.batches import Order, deal
 from stoker_worker.train.group import nccl_transports
 from stoker_worker.train.optim import learning_rate
+from stoker_worker.train.seq2seq import t5_greedy
 from stoker_worker.train.seq2seq.splitting import Prices, cheapest_split
+from support.inputs import real_model
+from support.seq2seq import load
 
 
 def every_way_to_cut(count):
@@ -139,3 +142,19 @@ def test_contradictory_specs_are_refused(change, words):
     job = {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": {"name": "a"}, "spec": spec}
     with pytest.raises(Exception, match=words):
         manifests.parse(job)
+
+
+def test_greedy_generation_matches_transformers_on_real_weights():
+    model, tokenizer = load(real_model("google-t5/t5-small"))
+    sentences = ["Yes.", "The house is very old and stands by the sea.", "Thank you very much."]
+    texts = [f"translate English to German: {sentence}" for sentence in sentences]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    assert t5_greedy.is_plain(model)
+    with torch.no_grad():
+        states = model.encoder(**inputs).last_hidden_state
+        ours = t5_greedy.generate(model, states, inputs["attention_mask"], limit=9)
+    theirs = model.generate(**inputs, max_new_tokens=9).tolist()
+    assert ours == [[token for token in row if token != tokenizer.pad_token_id] for row in theirs]
+    assert len(set(map(len, ours))) == 3
+    model.generation_config.no_repeat_ngram_size = 3
+    assert not t5_greedy.is_plain(model)

@@ -25,7 +25,13 @@ def predictions(job, step):
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "parallelism", "beams"),
-    [("t5", 1, "ddp", 1), ("flan", 3, "fsdp", 1), ("byt5", 3, "ddp", 3), ("bart", 2, "fsdp", 2)],
+    [
+        ("t5", 1, "ddp", 1),
+        ("flan", 2, "ddp", 1),
+        ("flan", 3, "fsdp", 1),
+        ("byt5", 3, "ddp", 3),
+        ("bart", 2, "fsdp", 2),
+    ],
 )
 def test_evaluation_matches_generating_one_at_a_time(tmp_path, kind, ranks, parallelism, beams):
     training = {"parallelism": parallelism, "steps": 15, "learningRate": 1e-2}

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from functools import partial
 
 import torch
 
@@ -45,7 +46,7 @@ class Judge:
         if isinstance(scores, Future):
             with self._lock:
                 self._awaited[step] = scores
-            scores.add_done_callback(lambda done: done.exception() or self.add(step, done.result()))
+            scores.add_done_callback(partial(self._arrived, step))
             return
         with self._lock:
             self._awaited.pop(step, None)
@@ -82,6 +83,10 @@ class Judge:
         ):
             return False
         return evaluations_since_best(self.before(evaluated + 1), self.metric) >= patience
+
+    def _arrived(self, step: int, future: Future[Scores]) -> None:
+        if not future.cancelled() and not future.exception():  # `before` raises the error
+            self.add(step, future.result())
 
     def _publish(self, step: int) -> None:
         self._history.add_evaluation(step, self._scores[step])

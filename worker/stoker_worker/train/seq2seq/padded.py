@@ -17,6 +17,13 @@ class Padded(NamedTuple):
     labels: Tensor
 
 
+class Encoded(NamedTuple):
+    """The encoder's output as padded rows, so that generation need not compute it again."""
+
+    states: Tensor
+    mask: Tensor
+
+
 def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
     padded = np.full((len(rows), max(map(len, rows))), filler, np.int64)
     for index, row in enumerate(rows):
@@ -37,10 +44,9 @@ class PaddedForward:
             shifted[:, 0] = self._model.config.decoder_start_token_id
         return Padded(ids.masked_fill(ids < 0, self._pad_token), (ids >= 0).long(), shifted, labels)
 
-    def loss(self, batch: Padded, smoothing: float = 0.0) -> tuple[Tensor, dict[str, Any]]:
-        """The summed loss, and the arguments with which `generate` can skip the encoder."""
+    def loss(self, batch: Padded, smoothing: float = 0.0) -> tuple[Tensor, Encoded]:
         inputs = {name: tensor.to(self._device) for name, tensor in batch._asdict().items()}
         labels = inputs.pop("labels")
         output = self._model(**inputs, use_cache=False)
-        encoded = {"states": output.encoder_last_hidden_state, "mask": inputs["attention_mask"]}
+        encoded = Encoded(output.encoder_last_hidden_state, inputs["attention_mask"])
         return summed_cross_entropy(output.logits, labels, smoothing), encoded

@@ -125,7 +125,8 @@ class Examples:
             options |= {argument: texts, "return_attention_mask": False, "verbose": False}
             return self._tokenizer(**options)["input_ids"]
 
-        values, uncut_lengths = [np.empty(0, np.int32)], []
+        values = [np.empty(0, np.int32)]
+        uncut_lengths: list[int] = []
         for start in range(0, len(texts), _CHUNK):
             chunk = texts[start : start + _CHUNK]
             rows = encode(chunk)

@@ -6,6 +6,7 @@ attention, a small part of the work, sees them as padded rows.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stoker_worker.train.kernels import IGNORED, dropout, summed_cross_entropy
+from stoker_worker.train.seq2seq import t5_layers
+from stoker_worker.train.seq2seq.padded import Encoded
+from stoker_worker.train.seq2seq.t5_layers import Attend
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -72,8 +76,8 @@ class UnpaddedT5:
         values = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
         return Packed(Layout(len(sources), source, target), values)
 
-    def loss(self, batch: Packed, smoothing: float = 0.0) -> tuple[Tensor, dict[str, Any]]:
-        """The summed loss, and the encoder's padded states with their mask. It never syncs."""
+    def loss(self, batch: Packed, smoothing: float = 0.0) -> tuple[Tensor, Encoded]:
+        """The summed loss. On inputs that are already on the device, it never waits for it."""
         model, (rows, source, target) = self._model, batch.layout
         sizes = [source.tokens + target.tokens, target.tokens, rows * source.length]
         sizes += [rows * source.length, source.tokens, rows * target.length, target.tokens]
@@ -83,17 +87,13 @@ class UnpaddedT5:
         mask = mask.view(rows, -1)
 
         embedded = self._embed(ids, source.tokens)
-        hidden_keys = self._as_bias(mask[:, None, None, :] == 0)
-        later_keys = self._as_bias(mask.new_ones(target.length, target.length).triu(1) == 1)
+        hidden_keys = t5_layers.hiding(mask[:, None, None, :] == 0)
+        later_keys = t5_layers.hiding(mask.new_ones(target.length, target.length).triu(1))
         encoded = self._stack(model.encoder, embedded[0], sources, hidden_keys)
-        decoded = self._stack(
-            model.decoder, embedded[1], targets, later_keys, (encoded, sources, hidden_keys)
-        )
-        if getattr(model.config, "scale_decoder_outputs", False):
-            decoded = decoded * model.config.d_model**-0.5
-        loss = summed_cross_entropy(model.lm_head(decoded), labels, smoothing)
-        states = None if model.training else sources.spread(encoded, 1).squeeze(1)
-        return loss, {"states": states, "mask": mask}
+        cross = partial(_attend, targets, hidden_keys, (encoded, sources))
+        decoded = self._stack(model.decoder, embedded[1], targets, later_keys, cross)
+        loss = summed_cross_entropy(t5_layers.logits(model, decoded), labels, smoothing)
+        return loss, Encoded(sources.spread(encoded, 1).squeeze(1), mask)
 
     def _place(self, rows: Sequence[np.ndarray]) -> tuple[Side, np.ndarray, list[np.ndarray]]:
         lengths = np.array([len(row) for row in rows])
@@ -123,67 +123,25 @@ class UnpaddedT5:
         )
         return found.tensor_split([source_tokens])
 
-    def _as_bias(self, hidden: Tensor) -> Tensor:
-        return hidden * torch.full((), -1e30, device=self._device, dtype=self._compute_dtype())
-
-    def _compute_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if torch.is_autocast_enabled(self._device.type) else torch.float32
-
     def _stack(
-        self,
-        stack: Any,
-        hidden: Tensor,
-        rows: _Rows,
-        mask: Tensor,
-        memory: tuple[Tensor, _Rows, Tensor] | None = None,
+        self, stack: Any, hidden: Tensor, rows: _Rows, mask: Tensor, cross: Attend | None = None
     ) -> Tensor:
-        length = rows.token_of_slot.shape[1]
-        positions = stack.block[0].layer[0].SelfAttention.compute_bias(length, length)
-        bias = (positions.to(mask.dtype).contiguous() + mask).contiguous()
+        bias = t5_layers.position_bias(stack, rows.token_of_slot.shape[1]) + mask
+        own = partial(_attend, rows, bias, None)
+        run: Any = t5_layers.run_block
+        if self._recompute and stack.training:
+            run = partial(checkpoint, run, use_reentrant=False)
         hidden = stack.dropout(hidden)
         for block in stack.block:
-            if self._recompute and stack.training:
-                hidden = checkpoint(_block, block, hidden, rows, bias, memory, use_reentrant=False)
-            else:
-                hidden = _block(block, hidden, rows, bias, memory)
-        return stack.dropout(_norm(stack.final_layer_norm, hidden)).to(mask.dtype)
-
-
-def _block(
-    block: Any,
-    hidden: Tensor,
-    rows: _Rows,
-    bias: Tensor,
-    memory: tuple[Tensor, _Rows, Tensor] | None,
-) -> Tensor:
-    own, feed = block.layer[0], block.layer[-1]
-    normed = _norm(own.layer_norm, hidden).to(bias.dtype)
-    hidden = hidden + own.dropout(_attend(own.SelfAttention, normed, rows, normed, rows, bias))
-    if memory:
-        cross = block.layer[1]
-        normed = _norm(cross.layer_norm, hidden).to(bias.dtype)
-        hidden = hidden + cross.dropout(_attend(cross.EncDecAttention, normed, rows, *memory))
-    normed = _norm(feed.layer_norm, hidden).to(bias.dtype)
-    return hidden + feed.dropout(_feed_forward(feed.DenseReluDense, normed))
-
-
-def _norm(layer: Any, hidden: Tensor) -> Tensor:
-    return F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
-
-
-def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
-    gated = hasattr(layer, "wi_0")
-    inner = (layer.wi_0 if gated else layer.wi)(hidden)
-    # transformers spells this activation out in eight operations.
-    is_tanh_gelu = type(layer.act).__name__ == "NewGELUActivation"
-    inner = F.gelu(inner, approximate="tanh") if is_tanh_gelu else layer.act(inner)
-    return layer.wo(layer.dropout(inner * layer.wi_1(hidden) if gated else inner))
+            hidden = run(block, hidden, own, cross)
+        return stack.dropout(t5_layers.norm(stack.final_layer_norm, hidden))
 
 
 def _attend(
-    layer: Any, asking: Tensor, query_rows: _Rows, answering: Tensor, key_rows: _Rows, bias: Tensor
+    rows: _Rows, bias: Tensor, memory: tuple[Tensor, _Rows] | None, layer: Any, normed: Tensor
 ) -> Tensor:
-    query = query_rows.spread(layer.q(asking), layer.n_heads)
+    answering, key_rows = memory or (normed, rows)
+    query = rows.spread(layer.q(normed), layer.n_heads)
     key = key_rows.spread(layer.k(answering), layer.n_heads)
     value = key_rows.spread(layer.v(answering), layer.n_heads)
     rate = layer.dropout if layer.training else 0.0
@@ -191,7 +149,7 @@ def _attend(
         mixed = F.scaled_dot_product_attention(query, key, value, bias, rate, scale=1.0)
     else:  # the CPU has no fused kernel with dropout, or with a gradient for the bias
         mixed = dropout((query @ key.mT).add_(bias).softmax(-1), rate) @ value
-    return layer.o(query_rows.collect(mixed))
+    return rows.collect(mixed)
 
 
 def _joined(rows: Sequence[Any], size: int, filler: int) -> np.ndarray:

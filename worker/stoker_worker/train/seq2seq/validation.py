@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from stoker_worker.train.checkpoint import step_name
+from stoker_worker.train.seq2seq import t5_greedy
 from stoker_worker.train.seq2seq.pairs import Examples, Pair
 from stoker_worker.train.seq2seq.scores import Scorer
+from stoker_worker.train.seq2seq.t5 import UnpaddedT5
 from stoker_worker.train.task import Context, Scores
 
 log = logging.getLogger(__name__)
@@ -37,12 +39,16 @@ class Validation:
         examples, group = self._examples, self._context.group
         loss = torch.zeros((), dtype=torch.float64, device=self._context.process.device)
         written: dict[int, list[int]] = {}
+        is_greedy_t5 = isinstance(forward, UnpaddedT5) and self._spec.beams == 1
+        generate: Callable[..., list[list[int]]] = (
+            t5_greedy.generate if is_greedy_t5 and t5_greedy.is_plain(model) else self._generate
+        )
         for batch, counts in group.rounds(list(self._batches(budget))):
             sides = examples.sources, examples.targets
             inputs = forward.collate(*([side[index] for index in batch] for side in sides))
             with self._context.autocast():
                 batch_loss, encoded = forward.loss(inputs)
-                tokens = self._generate(model, **encoded) if self._generates else []
+                tokens = generate(model, *encoded, self._max_new_tokens) if self._generates else []
             if counts:
                 loss += batch_loss
                 written.update(zip(batch, tokens, strict=False))
@@ -75,14 +81,16 @@ class Validation:
             batch.append(index)
         yield batch
 
-    def _generate(self, model: Any, states: torch.Tensor, mask: torch.Tensor) -> list[list[int]]:
+    def _generate(
+        self, model: Any, states: torch.Tensor, mask: torch.Tensor, limit: int
+    ) -> list[list[int]]:
         sequences = model.generate(
             encoder_outputs=BaseModelOutput(last_hidden_state=states),
             attention_mask=mask,
             num_beams=self._spec.beams,
             do_sample=False,
             min_length=0,
-            max_new_tokens=self._max_new_tokens,
+            max_new_tokens=limit,
             use_cache=True,
             synced_gpus=self._context.sharded,  # a rank that has finished keeps calling the model
         )

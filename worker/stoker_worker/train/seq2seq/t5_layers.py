@@ -1,0 +1,57 @@
+"""T5's layers on [tokens, width], given a way to attend. Training and generation share them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Takes a stock attention module and its input, and returns the heads' outputs side by side.
+Attend = Callable[[Any, Tensor], Tensor]
+
+
+def run_block(block: Any, hidden: Tensor, own: Attend, cross: Attend | None = None) -> Tensor:
+    first, last = block.layer[0], block.layer[-1]
+    mixed = own(first.SelfAttention, norm(first.layer_norm, hidden))
+    hidden = hidden + first.dropout(first.SelfAttention.o(mixed))
+    if cross:
+        second = block.layer[1]
+        mixed = cross(second.EncDecAttention, norm(second.layer_norm, hidden))
+        hidden = hidden + second.dropout(second.EncDecAttention.o(mixed))
+    return hidden + last.dropout(_feed_forward(last.DenseReluDense, norm(last.layer_norm, hidden)))
+
+
+def norm(layer: Any, hidden: Tensor) -> Tensor:
+    normed = F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
+    return normed.to(_compute_dtype(hidden))  # once, and not by each layer that reads it
+
+
+def logits(model: Any, decoded: Tensor) -> Tensor:
+    if getattr(model.config, "scale_decoder_outputs", False):
+        decoded = decoded * model.config.d_model**-0.5
+    return model.lm_head(decoded)
+
+
+def position_bias(stack: Any, length: int) -> Tensor:
+    """[1, heads, query, key]"""
+    bias = stack.block[0].layer[0].SelfAttention.compute_bias(length, length)
+    return bias.to(_compute_dtype(bias)).contiguous()
+
+
+def hiding(hidden: Tensor) -> Tensor:
+    """The attention bias that hides the keys marked true."""
+    return hidden.to(_compute_dtype(hidden)) * -1e30
+
+
+def _compute_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.bfloat16 if torch.is_autocast_enabled(tensor.device.type) else torch.float32
+
+
+def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
+    gated = hasattr(layer, "wi_0")
+    inner = (layer.wi_0 if gated else layer.wi)(hidden)
+    # transformers spells this activation out in eight operations.
+    is_tanh_gelu = type(layer.act).__name__ == "NewGELUActivation"
+    inner = F.gelu(inner, approximate="tanh") if is_tanh_gelu else layer.act(inner)
+    return layer.wo(layer.dropout(inner * layer.wi_1(hidden) if gated else inner))

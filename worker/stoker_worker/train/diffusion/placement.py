@@ -74,12 +74,15 @@ def arrange_passes(model: Any, recompute: Recompute, compiled: bool) -> None:
     torch._dynamo.config.suppress_errors = True  # without a C compiler, warn and run as it is
     run = torch.compile(_run_block)
     for block in blocks_of(model):
-        block.forward = partial(run, block, recompute)  # inside the hooks that FSDP2 adds
+        # As the forward method, it runs inside the hooks that FSDP2 adds.
+        block.forward = partial(run, type(block).forward, block, recompute)
 
 
-def _run_block(block: nn.Module, recompute: Recompute, *args: Any, **kwargs: Any) -> Any:
+def _run_block(
+    method: Any, block: nn.Module, recompute: Recompute, *args: Any, **kwargs: Any
+) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return type(block).forward(block, *args, **kwargs)
+        return method(block, *args, **kwargs)
 
     if recompute is Recompute.NOTHING:
         return forward(*args, **kwargs)

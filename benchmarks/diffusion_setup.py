@@ -1,0 +1,131 @@
+"""Real diffusion architectures with seeded random weights, made in seconds and never on disk."""
+
+from unittest import mock
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+import common  # noqa: F401  (it puts the tests' support on the path)
+from stoker_worker.models import vae
+from stoker_worker.train.diffusion.base import Base
+from support.encoding import encode, job_spec, picture, write_video
+from support.pipelines import tiny_pipeline
+
+# What differs from the tests' tiny pipelines: PixArt-XL, FLUX.1-dev and Wan2.1-1.3B.
+ARCHITECTURES = {
+    "pixart": {
+        "num_layers": 28,
+        "num_attention_heads": 16,
+        "attention_head_dim": 72,
+        "cross_attention_dim": 1152,
+        "caption_channels": 512,
+        "sample_size": 64,
+    },
+    "flux": {
+        "num_layers": 19,
+        "num_single_layers": 38,
+        "num_attention_heads": 24,
+        "attention_head_dim": 128,
+        "axes_dims_rope": [16, 56, 56],
+        "joint_attention_dim": 4096,
+        "pooled_projection_dim": 768,
+    },
+    "wan": {
+        "num_layers": 30,
+        "num_attention_heads": 12,
+        "attention_head_dim": 128,
+        "ffn_dim": 8960,
+        "freq_dim": 256,
+        "text_dim": 4096,
+    },
+}
+WORDS = "a quiet harbour at dusk with boats and gulls under a wide red sky near the old stone pier"
+_LARGEST_TENSOR = 32128 * 4096
+
+
+def architecture(family, layers=None):
+    config = ARCHITECTURES[family]
+    return config | {key: layers for key in config if layers and key.endswith("_layers")}
+
+
+def random_weights(build, dtype):
+    """A model whose matrices are all views of one pool, so that 12 billion cost nothing to draw."""
+    with init_empty_weights():
+        model = build()
+    generator = torch.Generator().manual_seed(0)
+    size = min(_LARGEST_TENSOR, max(each.numel() for each in model.parameters()))
+    pool = (torch.randn(size, generator=generator) * 0.02).to(dtype)
+    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ()) - {"wo"}
+    weights = {}
+    for name, tensor in model.state_dict().items():
+        if tensor.is_meta and tensor.ndim == 1:
+            tensor = torch.full(tensor.shape, float(name.endswith("weight")), dtype=dtype)
+        elif tensor.is_meta:
+            tensor = pool[: tensor.numel()].view(tensor.shape)
+        weights[name] = tensor.float() if in_fp32 & {*name.split(".")} else tensor
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def random_denoisers():
+    """While this is in effect, a job's denoiser is made in place of being read."""
+
+    def load(base, dtype):
+        model = random_weights(lambda: base.denoiser_class(**base.config), dtype)
+        if base.encoder.device.type == "cpu":  # or they would all sit in the processor's cache
+            model._apply(torch.clone)
+        return model
+
+    return mock.patch.object(Base, "load", load)
+
+
+def save_encoders(family, folder, full_size_vae=False):
+    """A pipeline whose encoders give tensors of the real sizes."""
+    pipeline = tiny_pipeline(family)
+    torch.manual_seed(0)
+    thin = {"vocab_size": 128, "d_model": 4096, "d_ff": 64, "num_layers": 1}
+    if family == "pixart":  # the size of t5-small
+        pipeline.text_encoder = transformers.T5EncoderModel(transformers.T5Config(vocab_size=128))
+    elif family == "wan":
+        pipeline.text_encoder = transformers.UMT5EncoderModel(transformers.UMT5Config(**thin))
+    else:
+        sizes = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": 1}
+        clip = transformers.CLIPTextConfig(**pipeline.text_encoder.config.to_dict() | sizes)
+        pipeline.text_encoder = transformers.CLIPTextModel(clip)
+        pipeline.text_encoder_2 = transformers.T5EncoderModel(transformers.T5Config(**thin))
+    if full_size_vae:
+        sizes = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2}
+        config = pipeline.vae.config
+        pipeline.vae = diffusers.AutoencoderKL.from_config(config, norm_num_groups=32, **sizes)
+    pipeline.save_pretrained(folder / "model")
+    return pipeline
+
+
+def encode_dataset(family, folder, count, size, device):
+    """`size` is frames, height and width. Returns a TrainJob's spec, to be completed."""
+    frames, height, width = size
+    (folder / "source").mkdir()
+    for number in range(count):
+        stem = folder / "source" / str(number)
+        stem.with_suffix(".txt").write_text(WORDS[: 30 + 13 * number % 60])
+        if family == "wan":
+            options = {"seed": number, "size": (width, height), "preset": "ultrafast"}
+            write_video(stem.with_suffix(".mp4"), frames, **options)
+        else:
+            picture(number, width, height).save(stem.with_suffix(".jpg"), quality=95)
+    fields = {"size": {"width": width, "height": height}, "video": {"frames": frames}}
+    # Encoding is not what is measured here, so it need not wait for the fast path's kernels.
+    with mock.patch.object(vae, "checked_encoder", vae.reference_encoder):
+        encode(
+            job_spec(str(folder / "model"), folder / "source", folder / "data", **fields), device
+        )
+    return {
+        "diffusion": {
+            "model": str(folder / "model"),
+            "datasets": [{"path": str(folder / "data")}],
+            "lora": {"rank": 16},
+        },
+        "output": {"path": str(folder / "run")},
+    }

@@ -1,5 +1,6 @@
 """Starts an attempt's processes, with torchrun's environment."""
 
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -17,8 +18,9 @@ from stoker_agent.pod import Job
 from stoker_api.protocol import ATTEMPT_ENV, FIRST_VOLUME_ENV, MODEL_CACHE_ENV, Assignment, BadInput
 
 ENTRY_POINT = "stoker_worker.main:main"
+PRELOAD_ENV = "STOKER_PRELOAD"
 # Imported once, in the forkserver, so that a restart takes a tenth of a second instead of ten.
-_PRELOAD = {
+PRELOAD = {
     "encode": ["stoker_worker.encode.run", "stoker_worker.encode.preload"],
     "seq2seq": ["stoker_worker.train.run", "stoker_worker.train.seq2seq.preload"],
     "diffusion": ["stoker_worker.train.run", "stoker_worker.train.diffusion.preload"],
@@ -50,11 +52,15 @@ def prepare(job: Job, entry_point: str) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     modules = ["torch.distributed.elastic.multiprocessing", entry_point.partition(":")[0]]
     if entry_point == ENTRY_POINT:
-        modules += _PRELOAD[job.task]
-    multiprocessing.forkserver.set_forkserver_preload([rank.__name__, *modules])
+        modules += PRELOAD[job.task]
+    os.environ[PRELOAD_ENV] = " ".join(modules)
+    multiprocessing.forkserver.set_forkserver_preload(["stoker_agent.preload"])
     multiprocessing.forkserver.ensure_running()
+    gc.disable()
     import torch.distributed.elastic.multiprocessing  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
 
 

@@ -38,6 +38,7 @@ class Api:
     """Every failure is an OSError."""
 
     def __init__(self, configuration: Configuration) -> None:
+        self.server: str = configuration.host
         self._client = ApiClient(configuration)
 
     async def close(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -31,6 +32,10 @@ def main() -> None:
         sys.exit("\n".join(problems))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("stoker_operator").setLevel(settings.log_level.upper())
+    # We hold a connection to each pod, and some container runtimes start us at 1024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with suppress(asyncio.CancelledError):
         asyncio.run(_operate(settings))
 

@@ -1,8 +1,10 @@
 """Feeds the cache: kopf's watches for speed, and a listing now and then for truth."""
 
 import asyncio
+import dataclasses
 import itertools
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +21,7 @@ from stoker_operator.kube.cache import POD, Cache
 log = logging.getLogger(__name__)
 
 _LISTING_SECONDS = 60
-_DEAD_SECONDS = 90
+_DEAD_SECONDS = 30
 
 
 class Watcher:
@@ -37,7 +39,7 @@ class Watcher:
 
     async def run(self, synced: Callable[[], None]) -> None:
         await self._list_all()
-        self._behind.clear()
+        # kopf begins with a listing of its own, so a watch that never connects is soon noticed.
         synced()
         listings = asyncio.create_task(self._keep_listing())
         try:
@@ -57,8 +59,11 @@ class Watcher:
 
         @kopf.on.login(registry=registry)
         async def login(**arguments: Any) -> kopf.ConnectionInfo | None:
-            in_cluster = kopf.login_with_service_account(**arguments)
-            return in_cluster or kopf.login_with_kubeconfig(**arguments)
+            if "KUBERNETES_SERVICE_HOST" not in os.environ:
+                return kopf.login_with_kubeconfig(**arguments)
+            # kopf would use a name, which needs DNS and which not every certificate carries.
+            info = kopf.login_with_service_account(**arguments)
+            return info and dataclasses.replace(info, server=self._api.server)
 
         async def on_event(**given: Any) -> None:
             self._take(given["param"], given["event"]["type"], given["event"]["object"])

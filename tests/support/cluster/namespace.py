@@ -92,8 +92,7 @@ class Namespace:
 
     def create(self, *objects):
         """`kubectl apply`s objects of any kind."""
-        items = {"apiVersion": "v1", "kind": "List", "items": objects}
-        self.kubectl("apply", "--filename=-", stdin=json.dumps(items))
+        self.kubectl("apply", "--filename=-", stdin="\n".join(map(json.dumps, objects)))
 
     def apply(self, *jobs):
         """`kubectl apply`s job manifests at once. Returns a `Job`, or a list for several."""
@@ -111,8 +110,8 @@ class Namespace:
         return name
 
     def pods(self, selector=""):
-        reply = client.CoreV1Api(self.cluster.api).list_namespaced_pod_without_preload_content(
-            self.name, label_selector=selector, _request_timeout=30.0
+        reply = client.CoreV1Api(self.cluster.api).list_namespaced_pod(
+            self.name, label_selector=selector, _preload_content=False, _request_timeout=30
         )
         return json.loads(reply.data)["items"]
 
@@ -120,15 +119,14 @@ class Namespace:
         """What a pod serves at /metrics, through the API server. Empty if it does not answer."""
         ports = [port for each in pod["spec"]["containers"] for port in each.get("ports", [])]
         port = next(port["containerPort"] for port in ports if port["name"] == "metrics")
-        api = client.CoreV1Api(self.cluster.api)
+        target = (f"{pod['metadata']['name']}:{port}", self.name, "metrics")
         try:
-            reply = api.connect_get_namespaced_pod_proxy_with_path_without_preload_content(
-                f"{pod['metadata']['name']}:{port}", self.name, "metrics", _request_timeout=3.0
+            reply = client.CoreV1Api(self.cluster.api).connect_get_namespaced_pod_proxy_with_path(
+                *target, _preload_content=False, _request_timeout=3
             )
-        except HTTPError:
+            return reply.data.decode()
+        except (client.ApiException, HTTPError):
             return ""
-        text = reply.data.decode()
-        return text if reply.status == 200 else ""
 
     def operator_pods(self):
         return self.pods("app.kubernetes.io/component=operator")
@@ -165,7 +163,7 @@ class Job:
     def get(self):
         return client.CustomObjectsApi(self.namespace.cluster.api).get_namespaced_custom_object(
             *(GROUP, VERSION, self.namespace.name, KINDS[self.kind].plural, self.name),
-            _request_timeout=30.0,
+            _request_timeout=30,
         )
 
     def status(self):

@@ -117,6 +117,8 @@ def main():
             precision=precision,
             **sizes,
         )
+        if options.model in T5_SIZES:  # it never learns to stop, so it is stopped at a fair length
+            spec["evaluation"]["maxNewTokens"] = 24
         bleu = {}
 
         def run(name):

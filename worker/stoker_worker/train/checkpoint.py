@@ -147,6 +147,7 @@ def shapes_of(tensors: Tensors) -> dict[str, dict[str, list[int]]]:
     return {kind: {n: list(t.shape) for n, t in named.items()} for kind, named in tensors.items()}
 
 
+@torch.no_grad()
 def restore(pieces: list[Piece], tensors: Tensors) -> None:
     while pieces:
         kind, name, first, values = pieces.pop()

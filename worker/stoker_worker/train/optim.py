@@ -133,6 +133,7 @@ class MovingAverage:
         self._parameters, self._decay = parameters, decay
         self.state = {name: p.detach().clone() for name, p in parameters.items() if decay}
 
+    @torch.no_grad()
     def update(self, step: int) -> None:
         if self._decay:
             decay = min(self._decay, (1 + step) / (10 + step))  # forget the first weights quickly
@@ -147,6 +148,7 @@ class MovingAverage:
         finally:
             self._swap()
 
+    @torch.no_grad()
     def _swap(self) -> None:
         for name, average in self.state.items():
             weight = local(self._parameters[name])

@@ -17,7 +17,7 @@ _ALIGNMENT = 64  # elements; fused kernels take a slow path for unaligned tensor
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+    return tensor._local_tensor if type(tensor) is DTensor else tensor
 
 
 def local_span(tensor: Tensor) -> tuple[int, int]:
@@ -65,15 +65,10 @@ class Parameters:
     def reduce_gradients(self) -> Tensor:
         """Returns this rank's share of the gradient's squared norm."""
         if self._buffer is not None:
-            self._group.sum(self._buffer)
-        for parameter in self.named.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            elif parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        squares = _sum_of_squares(
-            [local(p.grad) for p in self.named.values() if p.grad is not None]
-        )
+            gradients = [self._group.sum(self._buffer)]
+        else:
+            gradients = [local(_dense_gradient(parameter)) for parameter in self.named.values()]
+        squares = _sum_of_squares(gradients)
         return squares if self.sharded or self._group.rank == 0 else torch.zeros_like(squares)
 
     def reshard(self) -> None:
@@ -104,6 +99,15 @@ def _share_one_buffer(parameters: Iterable[Tensor], device: torch.device) -> Ten
     for parameter, offset in offsets:
         parameter.grad = buffer.as_strided(parameter.shape, parameter.stride(), offset)
     return buffer
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    """Zeros for an unused parameter, as it would get from the shared buffer."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

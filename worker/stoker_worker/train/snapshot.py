@@ -48,6 +48,7 @@ class Snapshot:
             for part in _in_files(named):
                 self.files.append(self._lay_out(kind, part))
 
+    @torch.no_grad()
     def take(self) -> None:
         for copy, tensor in self._pairs:
             copy.copy_(local(tensor), non_blocking=True)

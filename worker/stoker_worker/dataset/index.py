@@ -30,6 +30,7 @@ class Row:
     width: int
     height: int
     frames: int = 1
+    padded: bool = False  # its last frame was repeated
     source: tuple[int, int]  # the upright source's width and height
     box: tuple[int, int, int, int]  # the source's left, top, right and bottom that were kept
     video: bool = False

@@ -50,7 +50,7 @@ class Example(NamedTuple):
 class Dataset:
     """An EncodeJob's output, on a volume or S3. Safe to read from several threads."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, *, must_be_complete: bool = True) -> None:
         self.store = open_store(location)
         descriptor = read_descriptor(self.store)
         if descriptor is None:
@@ -59,11 +59,11 @@ class Dataset:
                 f"{self.store.url} has no {DESCRIPTOR}. Name the output.path of a finished "
                 "EncodeJob.",
             )
-        if not descriptor.complete:
+        if must_be_complete and not descriptor.complete:
             raise BadInput(
                 "DatasetIncomplete",
-                f"{self.store.url} is being updated, or an update was cut short. Let its "
-                "EncodeJob finish, or run it again.",
+                f"{self.store.url} is incomplete: it is being updated, or its EncodeJob failed. "
+                "Let that job finish, or run it again.",
             )
         self.descriptor = descriptor
         self._reader = lru_cache(_CACHED_FOOTERS)(partial(RowReader, self.store))

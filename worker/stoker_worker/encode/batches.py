@@ -26,6 +26,7 @@ _MAX_BATCH = 32
 _QUEUED_BYTES = 512 * 2**20
 _QUEUED_CLIPS = 64
 _CAPTION_WAIT_SECONDS = 0.5  # for others to share its batch, while there are clips to do
+_POLL_SECONDS = 0.002
 _HOPELESS_AFTER = 8
 
 Guard = Callable[[], AbstractContextManager[None]]
@@ -38,6 +39,10 @@ class _Item:
     guard: Guard | None  # with one, it goes alone, and inside that
     future: Future[Tensors] = field(default_factory=Future)
     since: float = field(default_factory=time.monotonic)
+
+    @property
+    def part(self) -> str:
+        return "pixels" if self.kind else "text"
 
 
 class _Launched(NamedTuple):
@@ -60,7 +65,9 @@ class DeviceQueue:
         self._changed = threading.Condition()
         self._limits: dict[tuple[int, ...], int] = {}  # lowered by running out of memory
         self._loaded: set[str] = set()
-        self._launched: _Launched | None = None
+        self._launched: dict[str, _Launched] = {}  # for each part
+        # Text encoders launch slowly and wait for their stream, which must not hold up the VAE.
+        self._text_stream = torch.cuda.Stream(process.device, priority=-1) if self._on_gpu else None
         self._fitted = self._overflowed = 0
         self._closed = False
         self.load_seconds = self.busy_seconds = 0.0
@@ -80,7 +87,7 @@ class DeviceQueue:
         """Encode one batch, waiting at most `timeout` for one. False if there was nothing to do."""
         items = self._take(0 if self._launched else timeout, clips)
         if items:
-            self._load("pixels" if items[0].kind else "text")
+            self._load(items[0].part)
         elif not self._launched:
             return False
         start = time.monotonic()
@@ -91,11 +98,16 @@ class DeviceQueue:
                 self._collect()
         elif items:
             self._launch(items)
+            self._collect(wait=False)
         else:
-            self._collect()
+            self._collect(wait=False)
+            with self._changed:  # not for the device, so that new work is launched as it comes
+                if self._launched and not self._clips:
+                    self._changed.wait(_POLL_SECONDS)
         self.busy_seconds += (seconds := time.monotonic() - start)
         self._process.reporter.add_stage("encode", seconds)
-        self._process.reporter.beat()
+        if items:
+            self._process.reporter.beat()
         return True
 
     def wake(self) -> None:
@@ -155,19 +167,24 @@ class DeviceQueue:
             log.info("Loading %s", name)
             reporter.phase(Phase.LOAD, f"Loading {name}")
             (self._encoder.load_pixels if part == "pixels" else self._encoder.load_text)()
+            if self._on_gpu:  # the weights were copied on another stream than may read them
+                torch.cuda.synchronize(self._process.device)
             reporter.phase(Phase.STEP)
             self._loaded.add(part)
             self.load_seconds += time.monotonic() - start
 
     def _launch(self, items: list[_Item], fp32: bool = False) -> None:
         try:
-            launched = self._encode(items, fp32)
+            aside = self._on_gpu and items[0].part == "text"
+            with torch.cuda.stream(self._text_stream) if aside else nullcontext():
+                launched = self._encode(items, fp32)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
         else:
             self._fitted += bool(items[0].kind)
-            earlier, self._launched = self._launched, launched
+            earlier = self._launched.get(items[0].part)
+            self._launched[items[0].part] = launched
             if earlier:
                 self._deliver(earlier)
             return
@@ -219,10 +236,10 @@ class DeviceQueue:
         np.stack(clips, out=batch.numpy())  # torch's copy would start threads of its own
         return batch
 
-    def _collect(self) -> None:
-        while launched := self._launched:
-            self._launched = None
-            self._deliver(launched)
+    def _collect(self, *, wait: bool = True) -> None:
+        for part in ("text", "pixels"):
+            while (launched := self._launched.get(part)) and (wait or launched.ready.query()):
+                self._deliver(self._launched.pop(part))
 
     def _deliver(self, launched: _Launched) -> None:
         if launched.ready:

@@ -112,7 +112,7 @@ class Preparer:
             requests, unchanged = common_requests(
                 requests,
                 unchanged,
-                lambda s: _ask(files[s], partial(self._decoders.probe, requests[s])),
+                lambda s: ask_decoder(files[s], partial(self._decoders.probe, requests[s])),
             )
         for stream, file in files.items():
             media = unchanged.get(stream)
@@ -124,16 +124,17 @@ class Preparer:
                     prepared.text = self._text_of(rows[0])
             else:
                 prepared.job = self._process.job_uid
-                _ask(file, partial(self._decode, prepared, stream, file, requests[stream]))
+                ask_decoder(file, partial(self._decode, prepared, stream, file, requests[stream]))
         require_alike(prepared.media)
 
     def _is_unchanged(self, media: Media, file: SourcePath, request: Request) -> bool:
-        if media.key != self._recipe.pixel_key:
+        if not self._recipe.would_make(media):
             return False
         if (media.file, media.version) == (printable(file.path), file.version):
             return True
         return (
-            _ask(file, partial(self._decoders.hash, request.location, media.blocks)) == media.hash
+            ask_decoder(file, partial(self._decoders.hash, request.location, media.blocks))
+            == media.hash
         )
 
     def _decode(self, prepared: Prepared, stream: str, file: SourcePath, request: Request) -> None:
@@ -181,7 +182,7 @@ class Preparer:
         return partial(marked, self._output, self._process, sample.id) if sample.suspect else None
 
 
-def _ask(file: SourcePath, question: Callable[[], T]) -> T:
+def ask_decoder(file: SourcePath, question: Callable[[], T]) -> T:
     """A decoder that dies gets a second try, since the file may not have been the cause."""
     try:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from stoker_api.encode import EncodeJobSpec, Size
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.descriptor import UNNAMED
-from stoker_worker.dataset.index import key_of
+from stoker_worker.dataset.index import Media, key_of
 from stoker_worker.media.recipe import Framing, Request, Timing
 from stoker_worker.models.encoder import Encoder
 
@@ -39,15 +39,26 @@ class Recipe:
                 repeat,
                 video.untagged_color,
             )
-        self.pixel_key = key_of(json.dumps(self.describe(), sort_keys=True), encoder.pixel_key)
+        shaping = self.describe()
+        # These only choose among the files, so changing them keeps the others' latents.
+        choosing = shaping["size"].pop("min_source"), (shaping["video"] or {}).pop("repeat_last", 0)
+        self.pixel_key = key_of(json.dumps(shaping, sort_keys=True), encoder.pixel_key)
         self._text_key = key_of(encoder.text_key, spec.output.dtype)
         captions = spec.source.caption.model_dump_json(include={"key", "prefix", "missing"})
-        self.key = key_of(self.pixel_key, self._text_key, captions, *self.streams)
+        self.key = key_of(
+            self.pixel_key, self._text_key, captions, json.dumps(choosing), *self.streams
+        )
 
     def describe(self) -> dict[str, Any]:
         described = {"decoder_version": DECODER_VERSION, "dtype": self.spec.output.dtype}
         timing = asdict(self.timing) if self.timing else None
         return described | {"size": asdict(self.framing), "video": timing}
+
+    def would_make(self, media: Media) -> bool:
+        """Whether the same file would give these rows again."""
+        row, pads = media.rows[0], self.timing is not None and self.timing.repeat_last
+        admitted = min(row.source) >= self.framing.min_source and (pads or not row.padded)
+        return admitted and media.key == self.pixel_key
 
     def text_key(self, caption: str) -> str:
         return key_of(self._text_key, caption)

@@ -103,6 +103,7 @@ class Cut:
     source: tuple[int, int]
     box: Box
     frames: int = 1
+    padded: bool = False  # its last frame was repeated
     crop: int = 0
     flip: bool = False
     video: bool = False

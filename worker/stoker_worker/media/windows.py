@@ -84,7 +84,8 @@ def _fill(
             pixels.write(last)
         fps = timing.fps or _rate(taken[:length])
         start = round(taken[0].time, 6)
-        yield replace(cut, video=True, chunk=chunk, frames=length, start=start, fps=fps), pixels
+        clip = replace(cut, video=True, chunk=chunk, frames=length, padded=length > len(taken))
+        yield replace(clip, start=start, fps=fps), pixels
 
 
 def _chunks(timing: Timing) -> Iterable[int | None]:

@@ -21,7 +21,7 @@ from PIL import Image
 from common import interleaved, print_comparison
 from diffusion_setup import architecture, encode_dataset, random_denoisers, save_encoders
 from stoker_worker.train import run
-from stoker_worker.train.diffusion import data
+from stoker_worker.train.diffusion import data, placement
 from stoker_worker.train.step import Stepper, Votes
 from support.diffusion import build_task
 
@@ -45,6 +45,7 @@ class PlainLoop:
         self.trained = [each for each in self.model.parameters() if each.requires_grad]
         for parameter in self.trained:
             parameter.data = parameter.data.to(adapter_dtype)
+        placement.unify_gradient_layouts(self.model)  # or cuDNN's attention crashes it
         if checkpointing:
             self.model.enable_gradient_checkpointing()
         self.optimizer = torch.optim.AdamW(self.trained, lr=1e-4)

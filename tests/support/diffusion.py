@@ -8,6 +8,7 @@ import torch
 
 from stoker_api.train import TrainJobSpec
 from stoker_worker.models.hub import Hub
+from stoker_worker.models.parts import Parts
 from stoker_worker.process import Process
 from stoker_worker.storage import open_store
 from stoker_worker.train.diffusion.task import DiffusionTask
@@ -93,6 +94,11 @@ def record_samples(folder, rank):
         return backward(task, inputs[0], weight)
 
     DiffusionTask.load, DiffusionTask.backward = load_with_names, listing_backward
+
+
+def without_text_encoders(rank):
+    """A `Workers` setup: loading one crashes."""
+    del Parts.load_text
 
 
 def _process(device):

@@ -11,3 +11,8 @@ FAMILIES: dict[str, Family] = {
     family.name: family
     for family in (Wan(), PixArt(), StableDiffusion(), StableDiffusionXL(), Flux())
 }
+
+
+def family_of(pipeline_class: str) -> Family | None:
+    alike = (each for each in FAMILIES.values() if pipeline_class.startswith(each.pipeline_prefix))
+    return next(alike, None)

@@ -7,7 +7,7 @@ import torch
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.models import pixart, wan
-from stoker_worker.models.families import FAMILIES
+from stoker_worker.models.families import FAMILIES, family_of
 from stoker_worker.models.family import Config, Family
 from stoker_worker.models.hub import Hub
 from stoker_worker.models.loading import load_tokenizer
@@ -140,9 +140,7 @@ def _locate_pipeline(spec: EncoderSpec, hub: Hub) -> ModelSource | None:
 
 def _family(spec: EncoderSpec, index: Config) -> Family:
     name = index.get("_class_name", "")
-    found = next(
-        (each for each in FAMILIES.values() if name.startswith(each.pipeline_prefix)), None
-    )
+    found = family_of(name)
     if found and spec.family and found.name != spec.family:
         message = f"{spec.path} is of the family {found.name}, but model.family says {spec.family}."
         raise BadInput("ModelInvalid", message)

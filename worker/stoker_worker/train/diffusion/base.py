@@ -12,6 +12,7 @@ from stoker_api.diffusion import DiffusionSpec
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.models.encoder import Encoder
+from stoker_worker.models.families import family_of
 from stoker_worker.models.family import Config, Tensors
 from stoker_worker.models.hub import Hub
 from stoker_worker.models.loading import load_pretrained, load_tensors, read_tensors
@@ -152,6 +153,13 @@ class Base:
         theirs = described["spec"]
         if pipeline is None:
             return EncoderSpec.model_validate(theirs)
+        kind = pipeline.json(PIPELINE_FILE).get("_class_name", "")
+        if (family := family_of(kind)) and family.name != described["family"]:
+            raise BadInput(
+                "DatasetMismatch",
+                f"The dataset {self._first.name} was encoded for {described['family']}, but "
+                f"{self.name} is {family.name}. Encode it again for this model.",
+            )
         lacking = {
             field: theirs.get(field) or theirs.get("path")
             for folder, field in _PIPELINE_FOLDERS.items()

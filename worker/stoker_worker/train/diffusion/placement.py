@@ -57,6 +57,30 @@ def place(model: Any, base: FrozenBase, dtype: torch.dtype, device: torch.device
     model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
 
 
+def unify_gradient_layouts(model: Any) -> None:
+    """cuDNN's attention keeps one backward plan for a shape, made for the first gradient's strides.
+
+    Flux's single blocks hand it a slice of a wider gradient, and its double blocks a dense one,
+    which it would then read out of bounds (seen with torch 2.11 on an H100).
+    """
+    for block in getattr(model, "single_transformer_blocks", ()):
+        block.attn.register_forward_hook(_with_dense_gradient)
+
+
+def _with_dense_gradient(module: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return _dense_copy(output)
+
+
+@torch.library.custom_op("stoker::dense_copy", mutates_args=())
+def _dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """An operator of its own, since the compiler would drop a plain copy."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+_dense_copy.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+_dense_copy.register_autograd(lambda _, gradient: _dense_copy(gradient))
+
+
 def shrinks(base: FrozenBase) -> bool:
     """Such layers exist in full only while they run, unless a backward pass holds on to them."""
     return base.precision == "fp8" or base.offload

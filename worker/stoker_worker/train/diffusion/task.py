@@ -140,6 +140,7 @@ class DiffusionTask(Task):
         self._in_bf16 = torch.bfloat16 in (dtype, context.dtype)
         self.model = self.base.load(dtype).train()
         self._adapters = lora and Adapters(self.model, lora, self.base.family, context.hub)
+        placement.unify_gradient_layouts(self.model)
         if not context.sharded:
             placement.place(self.model, frozen, dtype, self._device)
         # A U-Net's blocks all differ in width, and hooks that move weights break a graph.

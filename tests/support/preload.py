@@ -1,6 +1,10 @@
 """What the tests' forkserver imports once, so that each worker process starts at once."""
 
 import importlib
+import os
+
+# As in the agent: asking CUDA itself whether there is a GPU would leave it unusable after a fork.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 MODULES = [
     "stoker_worker.main",
@@ -17,6 +21,7 @@ MODULES = [
     "peft",
     "pyarrow.parquet",
     "sacrebleu",
+    "stoker_worker.train.seq2seq.preload",
 ]
 
 for module in MODULES:

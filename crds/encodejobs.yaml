@@ -147,11 +147,35 @@ spec:
                           given).size() == 1'
                     maxItems: 64
                     type: array
+                    x-kubernetes-validations:
+                    - message: two volumes have the same mountPath
+                      rule: self.all(one, self.exists_one(other, other.mountPath == one.mountPath))
                   env:
                     description: Environment variables, as on a container.
                     items:
+                      description: An environment variable, as on a container.
+                      properties:
+                        name:
+                          description: Its name.
+                          maxLength: 253
+                          minLength: 1
+                          pattern: ^[ -<>-~]+$
+                          type: string
+                        value:
+                          type: string
+                          description: 'Its value, which must be text: quote numbers.'
+                        valueFrom:
+                          type: object
+                          description: 'Where its value comes from, such as `secretKeyRef: {name: huggingface,
+                            key: token}`.'
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                      - message: set value or valueFrom, not both
+                        rule: '!(has(self.value) && has(self.valueFrom))'
+                    maxItems: 1024
                     type: array
                   envFrom:
                     description: Secrets and ConfigMaps to take variables from, as on a container.

@@ -1,12 +1,16 @@
 """What both kinds of job say about their pods and their lifecycle."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from stoker_api.base import FreeForm, Location, Model, Name, Rule
 
 _MAX_SECONDS = 2**31 - 1
+_DISTINCT_MOUNTS = Rule(
+    "self.all(one, self.exists_one(other, other.mountPath == one.mountPath))",
+    "two volumes have the same mountPath",
+)
 
 
 class Volume(Model):
@@ -32,6 +36,19 @@ class Volume(Model):
     """Mount only this folder of it."""
     read_only: bool = False
     """Mount it read-only."""
+
+
+class Variable(Model):
+    """An environment variable, as on a container."""
+
+    rules = (Rule("!(has(self.value) && has(self.valueFrom))", "set value or valueFrom, not both"),)
+
+    name: Name = Field(pattern="^[ -<>-~]+$")
+    """Its name."""
+    value: str | None = None
+    """Its value, which must be text: quote numbers."""
+    value_from: FreeForm | None = None
+    """Where its value comes from, such as `secretKeyRef: {name: huggingface, key: token}`."""
 
 
 class Ports(Model):
@@ -72,9 +89,9 @@ class Workers(Model):
     """Processes in each pod. By default one for each GPU, or one without GPUs."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """What to compute on. `auto` is `cuda` when gpusPerNode is above 0, and `cpu` otherwise."""
-    volumes: list[Volume] = Field([], max_length=64)
+    volumes: Annotated[list[Volume], _DISTINCT_MOUNTS] = Field([], max_length=64)
     """Storage for the workers. Relative paths start at the first one's mountPath."""
-    env: list[FreeForm] = Field([])
+    env: list[Variable] = Field([], max_length=1024)
     """Environment variables, as on a container."""
     env_from: list[FreeForm] = Field([])
     """Secrets and ConfigMaps to take variables from, as on a container."""

@@ -23,6 +23,10 @@ def unix_time(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
+def sentences(parts: list[str]) -> str:
+    return ". ".join(part.rstrip(". ") for part in parts)
+
+
 def status_of(job: Job) -> JobStatus:
     return job.status or (EncodeJobStatus() if isinstance(job, EncodeJob) else TrainJobStatus())
 

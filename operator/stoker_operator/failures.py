@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from stoker_api.protocol import Assignment, Handover, Outcome, Report
 from stoker_api.status import LastFault, Member
-from stoker_operator.draft import Draft, timestamp
+from stoker_operator.draft import Draft, sentences, timestamp
 from stoker_operator.observation import Pod, State
 
 STRIKES_TO_AVOID = 3
@@ -163,13 +163,13 @@ def _charge(draft: Draft, fault: Fault, at_least: float) -> None:
     run.failures += fault.counts
     if fault.counts and run.failures > draft.spec.backoff_limit:
         limit = f"The job has used its backoffLimit of {draft.spec.backoff_limit}"
-        draft.finish("Failed", "BackoffLimitExceeded", f"{fault.message}. {limit}.")
+        draft.finish("Failed", "BackoffLimitExceeded", sentences([fault.message, limit]))
         return
     status.restarts += 1
     pause = max(at_least, _back_off(run.failures) if fault.counts else 0)
     run.not_before = draft.now + pause if pause else 0
     if pause:
-        message = f"{fault.message}. Trying again after {pause:.0f} s."
+        message = sentences([fault.message, f"Trying again after {pause:.0f} s"])
         draft.say("Running" if run.attempt else "Pending", "BackOff", message)
     if _strike(draft, fault) or fault.reason == "NodeLost":
         draft.give_up([fault.pod])

@@ -5,7 +5,7 @@ import math
 from stoker_api.protocol import Figures
 from stoker_api.status import Best, EncodeJobStatus, Progress, Samples, TrainJobStatus
 from stoker_operator import identity, membership
-from stoker_operator.draft import Draft
+from stoker_operator.draft import Draft, sentences
 from stoker_operator.failures import STRIKES_TO_AVOID
 from stoker_operator.observation import Problem, State
 
@@ -31,7 +31,8 @@ def summarise(draft: Draft) -> None:
     status = draft.status
     status.observed_generation = (draft.job.metadata.model_extra or {}).get("generation")
     status.nodes = len(draft.run.members) if draft.run.active else 0
-    if status.progress and not draft.run.active:
+    goes_on = draft.run.active and draft.run.attempt == draft.before.run.attempt
+    if status.progress and not goes_on:
         status.progress.rate = status.progress.eta = None
 
 
@@ -119,7 +120,7 @@ def _describe_attempt(draft: Draft) -> None:
     parts += [obstacle.message for obstacle in draft.seen.obstacles]
     if fault := draft.status.last_fault:
         parts.append(f"Last restart: {fault.message}")
-    draft.say("Running", "Undersized" if count < wanted else "Working", _sentences(parts))
+    draft.say("Running", "Undersized" if count < wanted else "Working", sentences(parts))
 
 
 def _describe_wait(draft: Draft) -> None:
@@ -129,25 +130,21 @@ def _describe_wait(draft: Draft) -> None:
     cause = [f"Last restart: {fault.message}"] if fault else []
     if leaving := membership.leaving(draft):
         waiting = f"Waiting for pod {leaving[0].name} to save and stop"
-        draft.say("Running", "Restarting", _sentences([waiting, *cause]))
+        draft.say("Running", "Restarting", sentences([waiting, *cause]))
     elif problems:
         messages = [problem.message for problem in problems]
-        draft.say("Pending", problems[0].reason, _sentences([*messages, *cause]))
+        draft.say("Pending", problems[0].reason, sentences([*messages, *cause]))
     elif any(pod.state is State.QUEUED for pod in draft.wanted):
         draft.say("Pending", *_queued(draft))
     else:
         starting = f"{ready} of {draft.spec.workers.nodes} pods are running"
         if draft.run.attempt and draft.before.phase == "Running":
-            draft.say("Running", "Restarting", _sentences([starting, *cause]))
+            draft.say("Running", "Restarting", sentences([starting, *cause]))
         else:
-            draft.say("Pending", "Starting", _sentences([starting, *cause]))
+            draft.say("Pending", "Starting", sentences([starting, *cause]))
 
 
 def _queued(draft: Draft) -> Problem:
     queue = identity.kueue_queue(draft.job)
     gate = f"admission by Kueue queue {queue}" if queue else "the pods' scheduling gate to open"
     return Problem("Queued", f"Waiting for {gate}")
-
-
-def _sentences(parts: list[str]) -> str:
-    return ". ".join(part.rstrip(". ") for part in parts)

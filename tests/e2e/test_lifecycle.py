@@ -80,14 +80,16 @@ def test_a_sidecar_blocks_neither_completion_nor_the_pods_end(namespace):
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     job, late = namespace.apply(
-        script_job("meshed", "print('done')", in_pod(containers=[sidecar])),
+        script_job(
+            "meshed", "import os; print(os.environ['HF_HOME'])", in_pod(containers=[sidecar])
+        ),
         script_job("late", activeDeadlineSeconds=5, ttlSecondsAfterFinished=5),
     )
 
     assert late.wait_for_phase("Failed")["reason"] == "DeadlineExceeded"
     namespace.kubectl("wait", "--for=condition=Complete", job.reference, "--timeout=120s")
     wait_until_pods_end(job)
-    assert "done" in job.logs(job.pods()[0])
+    assert "/data/.cache/huggingface" in job.logs(job.pods()[0])
     wait_for(lambda: "late" not in namespace.kubectl("get", "trjob,pods"), "the TTL to delete it")
 
 

@@ -41,7 +41,7 @@ def test_another_image_is_lent_the_agent_and_its_secrets_stay_hidden(namespace):
     source = (
         "import getpass, os, pathlib\n"
         "(pathlib.Path.home() / getpass.getuser()).touch()\n"
-        "print('cache', os.environ['HF_HOME'], 'path', os.environ['PYTHONPATH'])\n"
+        "print('path', os.environ['PYTHONPATH'])\n"
         "raise KeyError(os.environ['PHRASE'])"
     )
     workers = {
@@ -54,5 +54,5 @@ def test_another_image_is_lent_the_agent_and_its_secrets_stay_hidden(namespace):
     assert "KeyError: '[secret]'" in job.wait_for_phase("Failed")["message"]
     wait_until_pods_end(job)
     (pod,) = job.pods()
-    assert "cache /data/.cache/huggingface path /stoker/lent/path" in job.logs(pod)
+    assert "path /stoker/lent/path" in job.logs(pod)
     assert "open-sesame" not in job.logs(pod) + json.dumps(pod) + namespace.describe()

@@ -56,8 +56,7 @@ def test_a_drain_and_a_suspension_repeat_no_step(namespace):
         log = job.logs(pod_named(job, members(status)[0]))
         return [int(step) for step in re.findall(r"rank=0 .*Resumed from .* step (\d+)", log)]
 
-    def work_done(pod):
-        """The steps that rank 0 has really computed, whatever became of them."""
+    def saved_steps(pod):
         return [int(step) for step in re.findall(r"Saved step (\d+)", job.logs(pod))]
 
     spec = workloads.seq2seq_job(namespace, "drained", 10**6, workers={"nodes": 2}, backoffLimit=0)
@@ -68,7 +67,7 @@ def test_a_drain_and_a_suspension_repeat_no_step(namespace):
     with faults.evict_pod([(job, follower)]):
         after = working(job, 2, after_attempt=1)
     # No checkpoint is due for ten minutes, so the only one is that of the step they stopped at.
-    assert resumed_from(after) == work_done(leader)
+    assert resumed_from(after) == saved_steps(leader)
     assert resumed_from(after)[0] >= progress(before)
 
     job.patch(suspend=True)

@@ -36,7 +36,7 @@ def explain_exit(
         cause = failure(reported["reason"], reported["message"], rank, reported["time"])
         return Outcome.BAD_INPUT if code == ExitCode.BAD_INPUT else Outcome.RETRY, cause
     if out_of_memory and not reported:
-        message = "OOMKilled: it ran out of memory. Raise workers.resourcesPerNode's memory limit."
+        message = "OOMKilled: it ran out of memory. Raise workers.resourcesPerNode's memory limit"
         return Outcome.CRASHED, failure("OOMKilled", message, rank)
     if code == 2 and "can't open file" in words.last_line:
         message = f"{words.last_line}. Correct custom.command, or mount the script in a volume."

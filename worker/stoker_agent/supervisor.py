@@ -1,7 +1,6 @@
 """The agent's loop: follow the operator's orders, one attempt after another."""
 
 import logging
-import math
 import shutil
 import threading
 import time
@@ -16,9 +15,16 @@ from stoker_api.protocol import Assignment, Dismissal, ExitCode, Handover, Outco
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
-# A pod that has done its share stays a while, since another may yet fail and need it again. With
-# the operator down, it must not hold its GPUs for ever.
+# After an attempt a pod waits for the next. But with its share done, or with no operator to hear
+# it, it must not hold its GPUs for ever.
 _LINGER_SECONDS = 120
+_EXIT_CODES = {
+    Outcome.SUCCEEDED: ExitCode.SUCCEEDED,
+    Outcome.SAVED: ExitCode.INTERRUPTED,
+    Outcome.INTERRUPTED: ExitCode.INTERRUPTED,
+    Outcome.RETRY: ExitCode.INTERRUPTED,
+    Outcome.BAD_INPUT: ExitCode.BAD_INPUT,
+}
 
 
 class Supervisor:
@@ -29,7 +35,7 @@ class Supervisor:
         self._scratch = scratch
         self._entry_point = entry_point
         self._order: Assignment | Dismissal | None = None
-        self._leave_time = math.inf
+        self._needed_at = time.monotonic()
         self._changed = threading.Condition()
 
     def run(self) -> ExitCode:
@@ -58,6 +64,8 @@ class Supervisor:
         )
 
     def next_report(self, since: str, seconds: float) -> Report:
+        if self.report().outcome is not Outcome.SUCCEEDED:
+            self._needed_at = time.monotonic()
         with self._changed:
             self._changed.wait_for(lambda: self.report().state != since, seconds)
         return self.report()
@@ -69,6 +77,7 @@ class Supervisor:
                 self.attempt.stop(Handover.SAVE)
             self.attempt.poll()
             if not self.attempt.is_over:
+                self._needed_at = time.monotonic()
                 return None
         code = self._exit_code()
         if code is None and isinstance(self._order, Assignment):
@@ -82,7 +91,7 @@ class Supervisor:
         if current and isinstance(order, Assignment) and order.attempt <= current.attempt:
             return
         self._order = order
-        self._leave_time = math.inf
+        self._needed_at = time.monotonic()
         if self.attempt is not None:
             self.attempt.stop(order.handover)
 
@@ -94,14 +103,13 @@ class Supervisor:
             return ExitCode.BAD_INPUT if outcome is Outcome.BAD_INPUT else ExitCode.CRASHED
         if self.terminating:
             return ExitCode.INTERRUPTED
-        if outcome is Outcome.STUCK:
-            return ExitCode.CRASHED
-        return ExitCode.SUCCEEDED if time.monotonic() >= self._leave_time else None
+        is_forgotten = time.monotonic() - self._needed_at > _LINGER_SECONDS
+        if outcome and (is_forgotten or outcome is Outcome.STUCK):
+            return _EXIT_CODES.get(outcome, ExitCode.CRASHED)
+        return None
 
     def _begin(self, assignment: Assignment) -> None:
         if self.attempt is not None and self.attempt.assignment == assignment:
-            if self.attempt.outcome is Outcome.SUCCEEDED:
-                self._leave_time = min(self._leave_time, time.monotonic() + _LINGER_SECONDS)
             return
         system.reap_orphans()
         folder = self._scratch / "attempt"

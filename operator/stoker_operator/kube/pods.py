@@ -162,7 +162,7 @@ def _from_job(workers: Workers) -> Object:
     }
     container = {
         "image": workers.image,
-        "env": workers.env,
+        "env": [variable.to_dict() for variable in workers.env],
         "envFrom": workers.env_from or None,
         "resources": resources or None,
         "volumeMounts": mounts,

@@ -160,7 +160,7 @@ class KubeRuntime:
                 for error in filter(None, await asyncio.gather(*creates, return_exceptions=True)):
                     raise error
         except ValueError as error:
-            self._refuse(key, "InvalidSpec", f"Correct workers.podTemplate or workers.env: {error}")
+            self._refuse(key, "InvalidSpec", f"Correct workers.podTemplate: {error}")
         except ApiError as error:
             if error.code in _TRY_AGAIN:
                 raise

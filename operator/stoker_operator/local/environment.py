@@ -1,6 +1,7 @@
 """What a manifest's pod settings come to on this machine."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -33,11 +34,9 @@ def notices(job: Job) -> list[str]:
     lines = [f"a local run ignores {', '.join(ignored)}"] if ignored else []
     if workers.env_from:
         lines.append("workers.envFrom is ignored: the workers get this shell's variables")
-    for variable in workers.env:
-        if "valueFrom" in variable:
-            name = variable.get("name")
-            state = "is read from this shell" if name in os.environ else "is not set in this shell"
-            lines.append(f"{name} {state}")
+    for name in _from_shell(job):
+        state = "is read from this shell" if name in os.environ else "is not set in this shell"
+        lines.append(f"{name} {state}")
     return lines
 
 
@@ -57,9 +56,21 @@ def agent_environment(job: Job, slot: int) -> dict[str, str]:
         every = range(workers.nodes * count) if visible is None else visible.split(",")
         own = every[slot * count : (slot + 1) * count]
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, own))
-    from_shell = [str(each.get("name")) for each in workers.env if "valueFrom" in each]
-    variables[SECRET_NAMES_ENV] = ",".join(from_shell)
+    variables[SECRET_NAMES_ENV] = ",".join(_from_shell(job))
     for variable in workers.env:
-        if "name" in variable and "valueFrom" not in variable:
-            variables[str(variable["name"])] = str(variable.get("value", ""))
+        if not variable.value_from:
+            variables[variable.name] = _expand(variable.value or "", variables)
     return variables
+
+
+def _from_shell(job: Job) -> list[str]:
+    return [variable.name for variable in job.spec.workers.env if variable.value_from]
+
+
+def _expand(value: str, variables: dict[str, str]) -> str:
+    """As the kubelet does: `$(NAME)` is an earlier variable, and `$$` a dollar sign."""
+
+    def replacement(match: re.Match[str]) -> str:
+        return "$" if match[1] is None else variables.get(match[1], match[0])
+
+    return re.sub(r"\$\$|\$\(([^)]*)\)", replacement, value)

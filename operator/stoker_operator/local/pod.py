@@ -87,11 +87,13 @@ class LocalPod:
         self.kill()
         await asyncio.wait([relay], timeout=2)
         code = self._process.returncode
-        problem = Problem("Crashed", f"the agent exited with code {code}") if code else None
-        self.seen = replace(self.seen, state=State.EXITED, problem=problem, exit_time=time.time())
+        self.record_exit(Problem("Crashed", f"the agent exited with code {code}") if code else None)
         with suppress(OSError, ValueError):
             return parse_report((self._folder / "termination-log").read_bytes())
         return None
+
+    def record_exit(self, problem: Problem | None) -> None:
+        self.seen = replace(self.seen, state=State.EXITED, problem=problem, exit_time=time.time())
 
     def terminate(self) -> None:
         grace = self._job.spec.termination_grace_period_seconds

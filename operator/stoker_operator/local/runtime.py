@@ -17,7 +17,7 @@ from stoker_operator.actions import Action, CreatePods, DeletePod, Order
 from stoker_operator.draft import status_of, timestamp
 from stoker_operator.local.pod import AGENT_COMMAND, LocalPod, free_port
 from stoker_operator.metrics import Metrics
-from stoker_operator.observation import Key, Observation, State, key_of
+from stoker_operator.observation import Key, Observation, Problem, State, key_of
 from stoker_operator.reconcile import Reconciler, Stale
 from stoker_operator.scrape import Scraper
 
@@ -124,9 +124,13 @@ class LocalRuntime:
         slot = next(slot for slot in itertools.count() if slot not in taken)
         pod = LocalPod(job, name, slot, self._folder / uuid.uuid4().hex)
         pod.write(JOB_FILE, datasets.job_file(job, status.run))
-        await pod.start(self._agent_command)
+        try:
+            await pod.start(self._agent_command)
+        except (OSError, ValueError) as error:
+            pod.record_exit(Problem("Crashed", f"the agent cannot start: {error}"))
+        else:
+            self._tasks.add(asyncio.create_task(self._watch(key_of(job), pod)))
         self._pods[name] = pod
-        self._tasks.add(asyncio.create_task(self._watch(key_of(job), pod)))
 
     async def _watch(self, key: Key, pod: LocalPod) -> None:
         if report := await pod.run_to_end(self._on_log):

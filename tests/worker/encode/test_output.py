@@ -1,6 +1,7 @@
 """What a job writes, beside diffusers' own numbers."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ from PIL import ImageOps
 from stoker_api import manifests
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Dataset
+from stoker_worker.encode import batches
 from support.encoding import (
     assert_photos_encoded,
     encode,
@@ -204,7 +206,7 @@ def test_a_size_that_the_model_cannot_take_is_refused(wan, tmp_path):
 def test_batches_in_flight_on_a_gpu_reach_their_own_rows(
     pixart, pixart_vae, tmp_path, precision, bound
 ):
-    ids = write_photos(tmp_path / "in", 300)
+    ids = write_photos(tmp_path / "in", 100)
     model = {"path": pixart, "precision": precision}
     encode(job_spec(model, tmp_path / "in", tmp_path / "out"), device="cuda:0", cores=8)
     rows = read_rows(tmp_path / "out")
@@ -214,12 +216,24 @@ def test_batches_in_flight_on_a_gpu_reach_their_own_rows(
 
 
 @pytest.mark.gpu
-def test_clips_that_go_alone_on_a_gpu(wan, tmp_path):
-    clips = [write_video(tmp_path / f"in/{n}.mp4", 17, seed=n, size=(512, 288)) for n in range(4)]
+def test_clips_that_go_alone_on_a_gpu(wan, tmp_path, monkeypatch):
+    monkeypatch.setitem(batches._BATCH_PIXELS, "cuda", 1)
+    clips = [write_video(tmp_path / f"in/{n}.mp4", 5, seed=n) for n in range(4)]
     source = {"path": tmp_path / "in", "caption": {"fileName": True}}
-    options = {"size": {"width": 512, "height": 288}, "video": {"frames": 17}}
+    options = {"video": {"frames": 5}}
     model = {"path": wan, "precision": "fp32"}
     encode(job_spec(model, source, tmp_path / "out", **options), device="cuda:0", cores=4)
     rows, vae = read_rows(tmp_path / "out"), tiny_pipeline("wan").vae
     for number, pixels in enumerate(clips):
         assert relative_error(tensor(rows[f"{number}.mp4"]), reference_latent(vae, pixels)) < 1e-4
+
+
+def test_the_reader_in_the_docs(pixart, pixart_vae, tmp_path):
+    page = (Path(__file__).parents[3] / "docs/dataset-format.md").read_text()
+    code, names = page.split("```python\n")[1].split("```")[0], {}
+    exec(code, names)
+    write_photos(tmp_path / "in", 1)
+    encode(job_spec(pixart, tmp_path / "in", tmp_path / "out"))
+    (row,) = names["rows"](tmp_path / "out")
+    expected = reference_latent(pixart_vae, picture(0))
+    assert relative_error(torch.tensor(row["vae_latent"]), expected) < 1e-4

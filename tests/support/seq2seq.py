@@ -96,7 +96,7 @@ class Job:
         return {line["step"]: line["eval"] for line in self.history(output) if "eval" in line}
 
     def checkpoints(self, output="output"):
-        manifests = (self.folder / output).glob("checkpoints/*/checkpoint.json")
+        manifests = (self.folder / output).glob("checkpoints/step-*/checkpoint.json")
         return sorted(int(file.parent.name.removeprefix("step-")) for file in manifests)
 
 

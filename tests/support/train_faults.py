@@ -155,3 +155,9 @@ def slow_storage(bytes_per_second, rank):
         original(store, key, trickle([data] if isinstance(data, Buffer) else data))
 
     LocalStore.write = write
+
+
+def pose_as_separate_nodes(rank):
+    """NCCL lets two ranks share a GPU only if it takes them for different machines."""
+    os.environ.update(NCCL_HOSTID=f"node-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.pop("NCCL_DEBUG", None)

@@ -44,6 +44,7 @@ def as_parquet(rows):
         ("clean.jsonl", LINES),
         ("windows.jsonl", ("\r\n" + LINES.replace("\n", "\r\n\r\n")).encode("utf-8-sig")),
         ("lines.json", LINES),
+        ("array.jsonl", json.dumps(ROWS, indent=2)),
         ("array.json", json.dumps(ROWS, indent=2).encode("utf-16")),
         ("wrapped.json", json.dumps({"version": 1, "data": ROWS})),
         ("keyed.json", json.dumps({"a": ROWS[0], "b": ROWS[1]})),

@@ -164,14 +164,18 @@ def _cells(
 
 
 def _json_lines(stream: BinaryIO, columns: list[str]) -> Iterator[Row]:
+    lines = _as_text(stream)
+    is_array = lines.read(1024).lstrip().startswith("[")
+    lines.seek(0)
+
     def records() -> Iterator[tuple[int, Any]]:
-        for line, text in enumerate(_as_text(stream), 1):
+        for line, text in enumerate(lines, 1):
             if text := text.lstrip("\ufeff").strip():
                 with _explaining_json(line):
                     record = _JSON.decode(text)
                 yield line, record
 
-    return _select(records(), columns)
+    yield from _json(stream, columns) if is_array else _select(records(), columns)
 
 
 def _json(stream: BinaryIO, columns: list[str]) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 import pytest
 
 from support.seq2seq import Job, figures_of
-from support.train_faults import limit_gpu_memory
+from support.train_faults import limit_gpu_memory, pose_as_separate_nodes
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda"}
@@ -53,3 +53,20 @@ def test_a_real_lack_of_memory_shrinks_the_budget(tmp_path):
     job.run(output={"path": "roomy"})
     assert "Out of memory: going on" in job.run(setup=limit_gpu_memory).log
     assert figures_of(job.steps()) == pytest.approx(figures_of(job.steps("roomy")), rel=1e-3)
+
+
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
+def test_two_ranks_over_nccl_match_one(tmp_path, parallelism):
+    training = {
+        "steps": 6,
+        "learningRate": 1e-3,
+        "schedule": "constant",
+        "parallelism": parallelism,
+    }
+    sections = {"seq2seq": {"validation": "dev.jsonl"}, "evaluation": {"metric": "chrf"}}
+    job = Job(tmp_path, "flan", workers=CUDA, training=training, **sections)
+    job.run(output={"path": "one"})
+    log = job.run(ranks=2, setup=pose_as_separate_nodes, training={"steps": 5}).log
+    assert "NCCL connected over NET/Socket" in log
+    job.run(uid="longer")
+    assert figures_of(job.steps()) == pytest.approx(figures_of(job.steps("one")), rel=0.05)

@@ -132,6 +132,23 @@ def test_training_goes_on_while_storage_is_stuck(tmp_path):
     assert job.checkpoints()[-1] == 50
 
 
+def test_the_best_weights_outlast_stuck_storage(tmp_path):
+    job = Job(tmp_path, training={"steps": 50, "schedule": "constant"})
+    spec = job.spec(seq2seq={"validation": "dev.jsonl"}, evaluation={"everySteps": 1})
+    losses = partial(faults.script_losses, {step: abs(step - 40) for step in range(51)})
+    hold = partial(faults.hold_checkpoints_until, tmp_path / "go")
+    with Workers("TrainJob", spec, tmp_path, setup=partial(faults.together, [losses, hold])) as run:
+        wait_until(lambda: run.report().get("done") == 50)
+        (tmp_path / "go").touch()
+        assert run.wait() == [0]
+    assert [folder.name for folder in job.output.glob("checkpoints/best-*")] == ["best-00000040"]
+    shutil.rmtree(job.output / "model")
+    job.run(setup=losses, seq2seq={"validation": "dev.jsonl"})
+    job.run(training={"steps": 40}, output={"path": "forty"})
+    best = (tmp_path / "forty/model/model.safetensors").read_bytes()
+    assert (job.output / "model/model.safetensors").read_bytes() == best
+
+
 def test_saves_by_epochs_and_by_minutes(tmp_path):
     job = Job(tmp_path, training={"steps": None, "epochs": 2})
     job.run(checkpoint={"everyEpochs": 1, "keep": 9})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import safetensors.torch
@@ -30,20 +30,22 @@ class Damaged(Exception):
     """Says what is wrong with a checkpoint."""
 
 
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
+def step_name(step: int, prefix: str = "step") -> str:
+    return f"{prefix}-{step:08d}"
 
 
 class Checkpoints:
-    def __init__(self, output: Store, beat: Callable[[], None] = lambda: None) -> None:
+    """Those named `step-N` hold all that a run resumes from, and `best-N` only its weights."""
+
+    def __init__(self, output: Store, beat: Callable[[], None], prefix: str = "step") -> None:
         self._store = output.child(FOLDER)
-        self._beat = beat
+        self._beat, self._prefix = beat, prefix
 
     def steps(self) -> dict[int, bool]:
         """Every checkpoint's step, oldest first, and whether it was committed."""
         found: dict[int, bool] = {}
         for entry in self._store.list():
-            if match := re.fullmatch(r"step-(\d+)/(.+)", entry.key):
+            if match := re.fullmatch(rf"{self._prefix}-(\d+)/(.+)", entry.key):
                 found[int(match[1])] = found.get(int(match[1]), False) or match[2] == _MANIFEST
         return dict(sorted(found.items()))
 
@@ -56,9 +58,9 @@ class Checkpoints:
             digest = xxhash.xxh3_128()
             for chunk in self._chunks(file):
                 digest.update(chunk)
-            # Named by content, so that a frozen process that wakes up cannot spoil its successor's.
+            # Named by content, so a frozen process that wakes cannot spoil its successor's files.
             name = f"{file.kind}-{rank}-{number}-{digest.hexdigest()[:8]}.safetensors"
-            self._store.write(f"{step_name(step)}/{name}", self._chunks(file))
+            self._store.write(f"{self._folder(step)}/{name}", self._chunks(file))
             entries.append(
                 {"name": name, "kind": file.kind, "xxh128": digest.hexdigest(), "spans": file.spans}
             )
@@ -68,15 +70,15 @@ class Checkpoints:
         content = {"format": FORMAT, **content}
         checksum = _checksum(content)
         ownership.commit({"checkpoint": content["step"], "checksum": checksum})
-        key = f"{step_name(content['step'])}/{_MANIFEST}"
+        key = f"{self._folder(content['step'])}/{_MANIFEST}"
         data = json.dumps({"checksum": checksum, **content}).encode()
         if not self._store.create(key, data):
             ownership.check()
             self._store.write(key, data)
 
     def delete(self, step: int) -> None:
-        self._store.delete(f"{step_name(step)}/{_MANIFEST}")  # first, so it never looks whole
-        self._store.delete_tree(step_name(step))
+        self._store.delete(f"{self._folder(step)}/{_MANIFEST}")  # first, so it never looks whole
+        self._store.delete_tree(self._folder(step))
 
     def manifest(self, step: int) -> Manifest:
         try:
@@ -89,7 +91,7 @@ class Checkpoints:
         if content["format"] > FORMAT:
             raise BadInput(
                 "OutputTooNew",
-                f"{self._store.locate(step_name(step))} has format {content['format']}, and this "
+                f"{self._store.locate(self._folder(step))} has format {content['format']}, and this "
                 f"release reads up to {FORMAT}. Use a newer worker image.",
             )
         if content["step"] != step:
@@ -124,14 +126,17 @@ class Checkpoints:
     def weights(self, step: int) -> dict[str, Tensor]:
         """The whole weights to export: the averaged ones, if there are any."""
         manifest = self.manifest(step)
-        kind = "ema" if manifest["shapes"]["ema"] else "model"
+        kind = exported_kind(manifest["shapes"])
         whole = {kind: {name: torch.empty(size) for name, size in manifest["shapes"][kind].items()}}
         restore(self.read(manifest, whole), whole)
         return whole[kind]
 
+    def _folder(self, step: int) -> str:
+        return step_name(step, self._prefix)
+
     def _read(self, step: int, name: str) -> bytes:
         try:
-            return self._store.read(f"{step_name(step)}/{name}")
+            return self._store.read(f"{self._folder(step)}/{name}")
         except FileNotFoundError as error:
             raise Damaged(f"{name} is missing") from error
 
@@ -141,6 +146,10 @@ class Checkpoints:
         for start in range(0, len(values), _CHUNK_BYTES):
             self._beat()
             yield values[start : start + _CHUNK_BYTES]
+
+
+def exported_kind(by_kind: Mapping[str, Sized]) -> str:
+    return "ema" if by_kind.get("ema") else "model"
 
 
 def shapes_of(tensors: Tensors) -> dict[str, dict[str, list[int]]]:

@@ -37,7 +37,7 @@ class Loop:
         self._recorded_step = self._step if self._group.gather(recorded)[0] else None
         self._saver = Saver(self._context, self._stepper.tensors, self._leader)
         self._saved_at, self._logged_at = time.monotonic(), float("-inf")
-        self._save_is_owed = False
+        self._save_is_owed = self._writer_is_busy = False
         self._picks_best = task.evaluates and bool(
             self._spec.evaluation.metric or task.default_metric
         )
@@ -52,7 +52,7 @@ class Loop:
         if self._leader:
             self._reporter.phase(Phase.SAVE, "Exporting the model")
             self._leader.output.export_model(self._leader.judge, self._step)
-            self._leader.output.prune(self._leader.judge, ())
+            self._leader.output.prune(self._leader.judge)
             self._leader.history.flush()
             self._reporter.progress(self._step, self._step)
 
@@ -90,15 +90,17 @@ class Loop:
                 raise Interrupted
             self._save_if_due(result.votes)
 
-    def _take_step(self) -> StepResult:
-        self._reporter.phase(Phase.STEP)
+    def _votes(self) -> Votes:
         age = time.monotonic() - self._saved_at
-        votes = Votes(
+        return Votes(
             stop=self._context.process.stop.is_set(),
             checkpoint_is_old=age >= 60 * self._spec.checkpoint.every_minutes,
             writer_is_busy=self._saver.is_busy,
         )
-        result = self._stepper.run(self._step + 1, votes)
+
+    def _take_step(self) -> StepResult:
+        self._reporter.phase(Phase.STEP)
+        result = self._stepper.run(self._step + 1, self._votes)
         self._step += 1
         if self._leader:
             self._record(self._leader.history, result)
@@ -154,8 +156,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         if self._picks_best:
-            self._saver.candidates.add(self._step)
-            self._save()
+            self._keep_weights()
         if self._step != self._recorded_step:
             self._reporter.phase(Phase.EVALUATE, f"Evaluating step {self._step}")
             with self._reporter.stage("evaluate"):
@@ -164,8 +165,18 @@ class Loop:
                 self._leader.judge.add(self._step, scores)
         self._evaluated_step = self._step
 
+    def _keep_weights(self) -> None:
+        """They may turn out to be the best."""
+        can_wait = self._writer_is_busy and self._saved_step < self._step < self._stepper.total
+        if can_wait and not self._context.sharded:
+            self._saver.hold_weights(self._step)
+            self._save_is_owed = True
+        else:
+            self._save()
+
     def _save_if_due(self, votes: Votes) -> None:
         scheduled = self._is_multiple(self._spec.checkpoint)
+        self._writer_is_busy = votes.writer_is_busy
         self._save_is_owed |= scheduled or votes.checkpoint_is_old
         # Slow storage puts a save off, and not training, unless this very step is wanted.
         wanted = scheduled and self._task.exports_every_checkpoint

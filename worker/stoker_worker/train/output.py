@@ -3,7 +3,6 @@
 import json
 import logging
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,9 @@ class RunOutput:
     def __init__(self, task: Task, ownership: Ownership) -> None:
         self.ownership = ownership
         self._task, self._store = task, task.context.output
-        self.checkpoints = Checkpoints(self._store, task.context.process.reporter.beat)
+        beat = task.context.process.reporter.beat
+        self.checkpoints = Checkpoints(self._store, beat)
+        self.best_weights = Checkpoints(self._store, beat, prefix="best")
 
     def claim(self) -> None:
         """Refuse an output that holds the results of any other run."""
@@ -51,36 +52,42 @@ class RunOutput:
         """Remove what could not be resumed from, before new checkpoints take its place."""
         self.ownership.check()
         self._store.delete_tree(_SCRATCH)
-        for other, committed in self.checkpoints.steps().items():
-            if other > step or not committed:
-                self.checkpoints.delete(other)
+        for shelf in (self.checkpoints, self.best_weights):
+            for other, committed in shelf.steps().items():
+                if other > step or not committed:
+                    shelf.delete(other)
 
-    def prune(self, judge: Judge, candidates: Collection[int]) -> None:
-        """Keep the newest, the best, and the `candidates` for best that await their score."""
-        steps, scored = self.checkpoints.committed(), judge.scored()
-        kept = set(steps[-self._task.context.spec.checkpoint.keep :])
-        kept.update([step for step in ranking(scored, judge.metric) if step in steps][:1])
-        kept.update(step for step in candidates if step not in scored)
-        for step in steps:
-            if step not in kept:
-                self.ownership.check()
-                self.checkpoints.delete(step)
+    def prune(self, judge: Judge) -> None:
+        """Keep the newest and the best. Only the newest can still await its score."""
+        shelves = self.steps_with_weights()
+        kept = set(self.checkpoints.committed()[-self._task.context.spec.checkpoint.keep :])
+        kept.update([step for step in ranking(judge.scored(), judge.metric) if step in shelves][:1])
+        for step in shelves.keys() - kept:
+            self.ownership.check()
+            shelves[step].delete(step)
 
     def export_checkpoint(self, step: int) -> None:
         """If the task wants one of each, and this one is not there yet."""
         folder = f"exports/{step_name(step)}"
         if self._task.exports_every_checkpoint and not self._is_exported(step, folder):
-            self._export(step, folder)
+            self._export(self.checkpoints, step, folder)
 
     def export_model(self, judge: Judge, last_step: int) -> None:
-        ranked = ranking(judge.before(last_step + 1), judge.metric)
-        steps = self.checkpoints.committed()
-        for step in dict.fromkeys([*ranked, *reversed(steps)]):
+        ranked, shelves = (
+            ranking(judge.before(last_step + 1), judge.metric),
+            self.steps_with_weights(),
+        )
+        if ranked and ranked[0] not in shelves:
+            log.warning("Step %d was the best, but its checkpoint is lost", ranked[0])
+        for step in dict.fromkeys([*ranked, *sorted(shelves, reverse=True)]):
+            if step not in shelves:
+                continue
             try:
-                self._export(step, "model")
+                self._export(shelves[step], step, "model")
             except Damaged as damage:
-                if step in steps or step == ranked[0]:
-                    log.warning("The checkpoint of step %d cannot be exported: %s", step, damage)
+                log.warning(
+                    "The checkpoint of step %d is damaged, and not exported: %s", step, damage
+                )
                 continue
             if judge.metric and step in ranked:
                 self._task.context.process.reporter.best(step, judge.scored()[step][judge.metric])
@@ -88,17 +95,17 @@ class RunOutput:
             return
         raise OSError(f"No checkpoint in {self._store.url} is whole enough to export")
 
-    def _mark(self, step: int) -> bytes:
-        files = self.checkpoints.manifest(step)["files"]
-        hashes = [file["xxh128"] for file in files if file["kind"] != "optimizer"]
-        return json.dumps({"step": step, "weights": hashes}).encode()
+    def steps_with_weights(self) -> dict[int, Checkpoints]:
+        """Where each step's weights are."""
+        shelves = self.best_weights, self.checkpoints
+        return {step: shelf for shelf in shelves for step in shelf.committed()}
 
     def _is_exported(self, step: int, folder: str) -> bool:
         key = f"{folder}/{_EXPORT_MARK}"
-        return self._store.exists(key) and self._store.read(key) == self._mark(step)
+        return self._store.exists(key) and self._store.read(key) == _mark(self.checkpoints, step)
 
-    def _export(self, step: int, folder: str) -> None:
-        weights, target = self.checkpoints.weights(step), self._store.child(folder)
+    def _export(self, shelf: Checkpoints, step: int, folder: str) -> None:
+        weights, target = shelf.weights(step), self._store.child(folder)
         # On the volume if there is one: a pod's own disk may be too small for a model.
         if scratch := self._store.local_path(_SCRATCH):
             scratch.mkdir(parents=True, exist_ok=True)
@@ -110,7 +117,7 @@ class RunOutput:
             for key, file in files.items():
                 target.upload(key, file)
                 self._task.context.process.reporter.beat()
-        target.write(_EXPORT_MARK, self._mark(step))
+        target.write(_EXPORT_MARK, _mark(shelf, step))
 
     def _identity(self) -> dict[str, Any]:
         training = self._task.context.spec.training
@@ -129,3 +136,10 @@ class RunOutput:
             return dict(json.loads(self._store.read(_IDENTITY))["identity"])
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return {}
+
+
+def _mark(shelf: Checkpoints, step: int) -> bytes:
+    """Written last in an export, to say that it is whole and of which weights."""
+    files = shelf.manifest(step)["files"]
+    hashes = [file["xxh128"] for file in files if file["kind"] != "optimizer"]
+    return json.dumps({"step": step, "weights": hashes}).encode()

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from stoker_api.protocol import BadInput, Phase
-from stoker_worker.train.checkpoint import Checkpoints, shapes_of
-from stoker_worker.train.evaluation import Judge
+from stoker_worker.train.checkpoint import Checkpoints, exported_kind, shapes_of
+from stoker_worker.train.evaluation import Judge, ranking
 from stoker_worker.train.history import History
 from stoker_worker.train.output import RunOutput
 from stoker_worker.train.snapshot import Snapshot, Tensors, size_in_bytes, to_be_saved
@@ -33,6 +33,14 @@ class Leader(NamedTuple):
     judge: Judge
 
 
+class _Save(NamedTuple):
+    step: int
+    state: dict[str, Any]
+    snapshot: Snapshot
+    held: dict[int, Snapshot]
+    paused: float
+
+
 class Saver:
     def __init__(self, context: Context, tensors: Tensors, leader: Leader | None) -> None:
         self._context, self._leader = context, leader
@@ -45,7 +53,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "saver", context.use_device)
         self._pending: deque[Future[None]] = deque()
         self._failures: list[OSError] = []  # since the last success
-        self.candidates: set[int] = set()  # steps that may turn out to be the best
+        self._held: dict[int, Snapshot] = {}  # weights alone, by step
         # Fresh memory costs several times the copy itself, so it is got ready ahead.
         self._prepared = self._writer.submit(lambda: self._spare.put(Snapshot(self._tensors)))
 
@@ -67,8 +75,23 @@ class Saver:
                 self._pending.popleft().result()
             snapshot = Snapshot(self._tensors) if self._spare.empty() else self._spare.get()
             snapshot.take()
-        paused = time.monotonic() - started
-        self._pending.append(self._writer.submit(self._write, step, state, snapshot, paused))
+        save = _Save(step, state, snapshot, dict(self._held), time.monotonic() - started)
+        self._pending.append(self._writer.submit(self._write, save))
+
+    def hold_weights(self, step: int) -> None:
+        """In place of a save before an evaluation, when storage is busy and nothing is sharded.
+
+        The next save writes them, if this step is the best by then.
+        """
+        if not self._leader:
+            return
+        judge = self._leader.judge
+        best = ranking(judge.before(step), judge.metric)[:1]
+        self._held = {earlier: self._held[earlier] for earlier in best if earlier in self._held}
+        with self._context.process.reporter.stage("checkpoint"):
+            kind = exported_kind(self._tensors)
+            self._held[step] = Snapshot({kind: self._tensors[kind]})
+            self._held[step].take()
 
     def export(self, step: int) -> None:
         """Make up for an export that a kill cut short."""
@@ -84,11 +107,13 @@ class Saver:
     def close(self) -> None:
         self._writer.shutdown(wait=False, cancel_futures=True)
 
-    def _write(self, step: int, state: dict[str, Any], snapshot: Snapshot, paused: float) -> None:
+    def _write(self, save: _Save) -> None:
+        step, state, snapshot, held, paused = save
         started = time.monotonic()
         try:
             files = self._write_files(step, snapshot)
             if self._leader:
+                self._write_best(self._leader, step, held)
                 self._commit(self._leader, {**state, "step": step, "files": files})
         except OSError as error:
             self._give_up(step, error)
@@ -100,7 +125,7 @@ class Saver:
             log.info("Saved step %d in %.1f s; training paused for %.3f s", step, took, paused)
             self._export(self._leader, step)
             with suppress(OSError):  # the next save prunes again
-                self._leader.output.prune(self._leader.judge, set(self.candidates))
+                self._leader.output.prune(self._leader.judge)
 
     def _write_files(self, step: int, snapshot: Snapshot) -> list[dict[str, Any]]:
         group = self._context.group
@@ -117,6 +142,14 @@ class Saver:
                 raise each
             files += each
         return files
+
+    def _write_best(self, leader: Leader, step: int, held: dict[int, Snapshot]) -> None:
+        shelf = leader.output.best_weights
+        for best in ranking(leader.judge.before(step), leader.judge.metric)[:1]:
+            if best in held and best not in leader.output.steps_with_weights():
+                files = shelf.write_files(best, 0, held[best])
+                content = {"step": best, "files": files, "shapes": self._shapes}
+                shelf.commit(leader.output.ownership, content)
 
     def _commit(self, leader: Leader, content: dict[str, Any]) -> None:
         # This step's own evaluation comes after its save. A resumed run makes up for it.

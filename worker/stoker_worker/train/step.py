@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -49,11 +50,11 @@ class Stepper:
         model: dict[str, Tensor] = dict(self.parameters.named)
         return {"model": model, "ema": self.average.state, "optimizer": self._optimizer.state}
 
-    def run(self, step: int, votes: Votes) -> StepResult:
+    def run(self, step: int, vote: Callable[[], Votes]) -> StepResult:
         budget = self.budget
         plan, loss, squared_norm = self._gradients(step)
         # The votes travel with the loss, so a step waits for the device and its peers only once.
-        flags = torch.tensor([*votes, self.budget < budget], dtype=torch.float64)
+        flags = torch.tensor([*vote(), self.budget < budget], dtype=torch.float64)
         figures = [torch.stack([loss.double(), squared_norm]), flags.to(loss.device)]
         loss_sum, squares, *tallies, shrunk = self._context.group.sum(torch.cat(figures)).tolist()
         if shrunk:

@@ -91,8 +91,8 @@ class Checkpoints:
         if content["format"] > FORMAT:
             raise BadInput(
                 "OutputTooNew",
-                f"{self._store.locate(self._folder(step))} has format {content['format']}, and this "
-                f"release reads up to {FORMAT}. Use a newer worker image.",
+                f"{self._store.locate(self._folder(step))} has format {content['format']}, and "
+                f"this release reads up to {FORMAT}. Use a newer worker image.",
             )
         if content["step"] != step:
             raise Damaged(f"it holds step {content['step']}")

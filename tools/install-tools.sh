@@ -8,7 +8,7 @@ set -euo pipefail
 prefix=$(cd "$(dirname "$0")/.." && pwd)/.tools
 PATH=$prefix/bin:$PATH:/usr/sbin:/sbin
 
-# Each entry is PROGRAM:PACKAGE.
+# Each entry is PROGRAM:PACKAGE. A name that no program has forces the install.
 debian=(ffmpeg:ffmpeg promtool:prometheus)
 conda=()
 # Helm 3 may be there, but lacks options that the tests use.
@@ -19,10 +19,12 @@ add_test() {
 add_e2e() {
   debian+=(buildah:buildah catatonit:catatonit conntrack:conntrack containerd:containerd
     /usr/lib/cni/bridge:containernetworking-plugins git:git ip:iproute2 iptables:iptables
-    mmdebstrap:mmdebstrap openssl:openssl prometheus:prometheus runc:runc)
+    mmdebstrap:mmdebstrap openssl:openssl runc:runc)
   conda+=(coredns:coredns etcd:etcd kube-apiserver:kubernetes-server=1.34
     kube-apiserver:kubernetes-client=1.34 kubectl:kubernetes-client=1.34
     kubelet:kubernetes-node=1.34)
+  # Debian builds Prometheus without Kubernetes discovery.
+  grep -qs discovery/kubernetes "$(command -v prometheus)" || conda+=(prometheus-full:prometheus)
 }
 case ${1:-} in
   test) add_test ;;

@@ -16,7 +16,7 @@ from support.encoding import read_rows, relative_error, tensor
 
 SEED = int(os.environ.get("STOKER_CHAOS_SEED", "0"))
 FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "0"))  # by default, one of each
-PHOTOS, STEPS = 400, 300
+PHOTOS, STEPS = 400, 600
 # Faults follow each other faster than a job would put up with by default.
 SETTINGS = {"workers": {"nodes": 2}, "backoffLimit": 20, "stallTimeoutSeconds": 20}
 LEADER, FOLLOWER, EITHER = [0], [1], [0, 1]
@@ -72,7 +72,7 @@ class Encoding(Subject):
     read = staticmethod(read_rows)
 
     def manifest(self, name):
-        return encode_job(self.namespace, name, PHOTOS, 128, **SETTINGS)
+        return encode_job(self.namespace, name, PHOTOS, 256, **SETTINGS)
 
     def check(self, rows):
         assert rows.keys() == {f"{number:03}.png" for number in range(PHOTOS)}

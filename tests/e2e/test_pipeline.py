@@ -1,4 +1,4 @@
-"""One apply takes photos to a trained LoRA, while a real Prometheus watches."""
+"""One apply takes photos to a trained model, while a real Prometheus watches."""
 
 import math
 import re
@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusers import DiffusionPipeline
-from safetensors.torch import load_file
 
 from support.cluster import faults, prometheus
 from support.cluster.commands import run, wait_for
@@ -17,25 +16,24 @@ from support.cluster.namespace import manifest
 from support.cluster.workloads import encode_job, pipeline, read_steps
 from support.deploy import ALERTS, dashboards, fill_in, panel_queries
 
-PHOTOS, STEPS = 400, 300
-JOB_NAMES = {"stoker-fleet": ".+", "stoker-EncodeJob": "photos", "stoker-TrainJob": "lora"}
+PHOTOS, STEPS = 400, 150
+JOB_NAMES = {"stoker-fleet": ".+", "stoker-EncodeJob": "photos", "stoker-TrainJob": "painter"}
 
 
 def train_job(namespace):
     return manifest(
         "TrainJob",
-        "lora",
+        "painter",
         {"nodes": 2},
         diffusion={
             "model": pipeline(namespace),
             "datasets": [{"encodeJob": "photos"}],
             "validationFraction": 0.02,
-            "lora": {"rank": 4},
         },
         training={"globalBatchSize": 4, "steps": STEPS, "learningRate": 1e-3},
-        evaluation={"everySteps": 50},
+        evaluation={"everySteps": 25},
         checkpoint={"everySteps": 25},
-        output={"path": "runs/lora"},
+        output={"path": "runs/painter"},
     )
 
 
@@ -57,7 +55,7 @@ def seen(installed, tmp_path_factory):
             watching = prometheus.watching(installed, tmp_path_factory.mktemp("prometheus"))
             seen.prometheus = cleanup.enter_context(watching)
         encode, train = installed.apply(
-            encode_job(installed, "photos", PHOTOS, 128, workers={"nodes": 2}), train_job(installed)
+            encode_job(installed, "photos", PHOTOS, 256, workers={"nodes": 2}), train_job(installed)
         )
         scrape_when_working(encode, seen)
         seen.waiting, seen.pods_while_waiting = train.status(), train.pods()
@@ -75,15 +73,15 @@ def test_one_apply_of_both_jobs_ends_with_a_trained_model(installed, seen):
     assert seen.pods_while_waiting == []
     assert seen.trained["progress"]["done"] == STEPS
 
-    output = installed.data / "runs/lora"
+    output = installed.data / "runs/painter"
     losses = [step["loss"] for step in read_steps(output)]
     assert len(losses) == STEPS
-    assert sum(losses[-50:]) < sum(losses[:50])
-    stock = DiffusionPipeline.from_pretrained(installed.data / pipeline(installed))
-    lora = load_file(output / "model/pytorch_lora_weights.safetensors")
-    stock.transformer.load_lora_adapter(lora)
-    updates = [w for name, w in stock.transformer.named_parameters() if "lora_B" in name]
-    assert updates and all(torch.any(update != 0) for update in updates)
+    assert sum(losses[-30:]) < sum(losses[:30])
+    before, after = (
+        DiffusionPipeline.from_pretrained(folder).transformer
+        for folder in (installed.data / pipeline(installed), output / "model")
+    )
+    assert not torch.equal(before.proj_out.weight, after.proj_out.weight)
 
 
 def test_every_endpoint_passes_promtool(seen):
@@ -119,7 +117,7 @@ def test_the_alerts_read_real_metrics_and_stay_quiet(local, seen):
 
 
 def test_a_deleted_jobs_series_end(local, installed, seen):
-    of_the_jobs = '{__name__=~"stoker_.*", job_name=~"photos|lora"}'
+    of_the_jobs = '{__name__=~"stoker_.*", job_name=~"photos|painter"}'
     assert seen.prometheus.now(of_the_jobs)
     installed.delete_jobs()
     wait_for(lambda: not seen.prometheus.now(of_the_jobs), "the series to end", interval=1)

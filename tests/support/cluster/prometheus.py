@@ -48,6 +48,7 @@ def watching(namespace, folder):
     prometheus = Prometheus(local, address)
 
     def found_the_operator():
+        assert server.poll() is None, (folder / "prometheus.log").read_text()
         try:
             return prometheus.now("stoker_operator_leader == 1")
         except CommandError:
@@ -58,7 +59,7 @@ def watching(namespace, folder):
         subprocess.Popen(command, cwd=folder, stderr=log) as server,
     ):
         try:
-            wait_for(found_the_operator, f"Prometheus (see {log.name})", interval=1)
+            wait_for(found_the_operator, "Prometheus to find the operator", interval=1)
             yield prometheus
         finally:
             server.kill()

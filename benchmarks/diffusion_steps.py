@@ -153,7 +153,7 @@ def main(options, folder):
         task = build_task(spec, options.device)
     stepper, steps = Stepper(task), itertools.count(1)
     loops = {
-        "stoker": lambda: stepper.run(next(steps), Votes(False, False, False)).loss,
+        "stoker": lambda: stepper.run(next(steps), lambda: Votes(False, False, False)).loss,
         "plain, cached": PlainLoop(task, cached(task, batch_size), options.checkpointing),
     }
     if task.context.dtype == torch.bfloat16:

@@ -31,14 +31,14 @@ spec:
       clip_sample: false
     datasets:
       - {encodeJob: demo, repeats: 2}
-  training: {globalBatchSize: 12, steps: 1200, learningRate: 2e-3, warmupSteps: 30, schedule: cosine}
+  training: {globalBatchSize: 12, steps: 1000, learningRate: 2e-3, warmupSteps: 30, schedule: cosine}
   evaluation:
     prompts:
-      - {text: an astronaut in an orange suit, steps: 20, guidance: 1}
       - {text: a man with a camera on a tripod, steps: 20, guidance: 1}
       - {text: a tabby cat with green eyes, steps: 20, guidance: 1}
       - {text: a red cup of coffee, steps: 20, guidance: 1}
       - {text: rows of ancient coins, steps: 20, guidance: 1}
+      - {text: distant galaxies, steps: 20, guidance: 1}
       - {text: a rocket on its launch pad, steps: 20, guidance: 1}
   output:
     path: runs/demo

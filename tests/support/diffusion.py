@@ -58,7 +58,10 @@ class Encoded:
 
 def train(spec, device="cpu"):
     """Run a job to its end, and return its history."""
-    run(TrainJobSpec.model_validate(spec), _process(device))
+    try:
+        run(TrainJobSpec.model_validate(spec), _process(device))
+    finally:
+        torch.set_flush_denormal(False)  # the loop's setting, which hypothesis refuses to run under
     return history(spec["output"]["path"])
 
 

@@ -177,7 +177,7 @@ def test_a_bad_prompt_fails_before_the_first_step(kind, prompt, message, encoded
 
 @given(
     prediction=st.sampled_from(["epsilon", "v_prediction", "sample", "flow_prediction"]),
-    quantiles=st.lists(st.floats(0, 1), min_size=2, max_size=2).map(sorted),
+    quantiles=st.lists(st.floats(0, 1, allow_subnormal=False), min_size=2, max_size=2).map(sorted),
     shift=st.none() | st.floats(0.1, 20),
     sampling=st.sampled_from(["auto", "uniform", "logitNormal"]),
 )

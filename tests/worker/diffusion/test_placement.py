@@ -14,12 +14,13 @@ from support.pipelines import KINDS, relative_error
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
-def gradient(task):
+def gradient(task, batches=((0, 1),)):
     trained = [each for each in task.model.parameters() if each.requires_grad]
     for number, parameter in enumerate(trained):  # a new LoRA's zeros would hide half of it
         generator = torch.Generator().manual_seed(number)
         parameter.data.copy_(torch.randn(parameter.shape, generator=generator) / 10)
-    task.backward(task.load(MicroBatch((0, 1), 0)), 1.0)
+    for samples in batches:
+        task.backward(task.load(MicroBatch(samples, 0)), 1.0)
     return torch.cat([each.grad.flatten() for each in trained])
 
 
@@ -58,8 +59,13 @@ def test_a_smaller_base(kind, base, tolerance, device, encoded, tmp_path):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("kind", ["flux", "wan-i2v", "pixart"])
 def test_compiled_blocks_that_keep_their_attention(kind, device, encoded, tmp_path, monkeypatch):
-    spec = encoded(kind).spec(tmp_path, lora={}, compile=False)
-    expected, task = gradient(build_task(spec, device)), build_task(spec, device)
+    data = encoded(kind)
+    wide = data.encode_again(tmp_path / "wide", size={"width": 80, "height": 64})
+    datasets = [{"path": data.dataset}, {"path": wide}]
+    spec = data.spec(tmp_path / "run", lora={}, compile=False, datasets=datasets)
+    # A second shape compiles again, for any shape. That takes long on a CPU.
+    batches = [(0, 1), (3, 4)] if device == "cuda" else [(0, 1)]
+    expected, task = gradient(build_task(spec, device), batches), build_task(spec, device)
     backend = "inductor" if device == "cuda" else "aot_eager"
     compile_whole = torch.compile
     monkeypatch.setattr(
@@ -69,7 +75,7 @@ def test_compiled_blocks_that_keep_their_attention(kind, device, encoded, tmp_pa
     with torch._dynamo.config.patch(suppress_errors=False, recompile_limit=8):
         placement.arrange_passes(task.model, Recompute.ALL_BUT_ATTENTION, compiled=True)
         torch._dynamo.config.suppress_errors = False
-        found = gradient(task)
+        found = gradient(task, batches)
 
     assert relative_error(found, expected) < (1e-5 if device == "cpu" else 0.05)
 

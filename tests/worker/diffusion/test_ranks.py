@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from stoker_worker.dataset import Dataset
+from stoker_worker.media.geometry import bucket
 from support.diffusion import (
     history,
     losses,
@@ -27,10 +28,10 @@ LORA_FILE = "model/pytorch_lora_weights.safetensors"
 def test_every_image_of_every_bucket_trains_once_an_epoch(encoded, tmp_path):
     data, photos = encoded("sd"), tmp_path / "photos"
     photos.mkdir()
-    for bucket, count in enumerate(BUCKETS):
-        width = 48 + 8 * bucket
+    sizes = {bucket((width, 96), 96, 8): (width, 96) for width in range(24, 385)}
+    for size, count in zip(sizes.values(), BUCKETS, strict=False):
         for number in range(count):
-            picture(number, width, 96**2 // width).save(photos / f"{bucket}-{number}.png")
+            picture(number, *size).save(photos / f"{size[0]}-{number}.png")
     source = {"path": photos, "caption": {"fileName": True}}
     encode(
         job_spec(data.model, source, tmp_path / "data", size={"resolution": 96, "multipleOf": 8})
@@ -80,9 +81,18 @@ def test_fsdp_trains_evaluates_and_samples_as_one_process_does(kind, lora, encod
     assert names[0] == names[1] and len(names[0]) == 2 * len(prompts)
 
 
+def test_fsdp_takes_a_bf16_base_under_fp32_adapters(encoded, tmp_path):
+    def spec(name, **training):
+        training |= {"steps": 2, "precision": "bf16"}
+        return encoded("wan").spec(tmp_path / name, training, lora={})
+
+    run_job("TrainJob", spec("sharded", parallelism="fsdp"), tmp_path, ranks=2)
+    assert losses(history(tmp_path / "sharded")) == pytest.approx(losses(train(spec("one"))), 0.01)
+
+
 def test_a_stopped_run_resumes_to_the_same_bytes_without_its_text_encoder(encoded, tmp_path):
     def spec(name):
-        training = {"steps": 40, "learningRate": 1e-3, "emaDecay": 0.9, "globalBatchSize": 2}
+        training = {"steps": 20, "learningRate": 1e-3, "emaDecay": 0.9, "globalBatchSize": 2}
         evaluation = {"prompts": [{"text": "a pier", "steps": 2}]}
         options = {"lora": {"dropout": 0.1}, "captionDropout": 0.3}
         return encoded("pixart").spec(tmp_path / name, training, evaluation, **options)

@@ -51,7 +51,8 @@ class DiffusionTask(Task):
         self.objective = Objective(spec, self.base.family, self.base.scheduler_config)
         self.prompts = prepare_prompts(context, self.base, self.data)
         self._build_model()
-        self._rows_in_pass, self._has_run = 0, False
+        self._rows_in_pass = 0
+        self._shapes_run: set[torch.Size] = set()
         self.size = self.data.size
         self.evaluates = bool(self.prompts or self.data.held_out)
         self.exports_every_checkpoint = spec.lora is not None
@@ -86,9 +87,11 @@ class DiffusionTask(Task):
         return (error.square().flatten(1).mean(dim=1) * batch["weight"]).sum()
 
     def backward(self, batch: Tensors, weight: float) -> torch.Tensor:
-        if not self._has_run and self._compiled:
+        shape = batch["noisy"].shape
+        if self._compiled and shape not in self._shapes_run:  # this phase has a longer deadline
+            self._shapes_run.add(shape)
             self.context.process.reporter.phase(Phase.COMPILE, "Compiling the model's blocks")
-        self._rows_in_pass, self._has_run = len(batch["noisy"]), True
+        self._rows_in_pass = shape[0]
         loss = super().backward(batch, weight)
         self._rows_in_pass = 0
         return loss
@@ -104,7 +107,7 @@ class DiffusionTask(Task):
         self._recompute_more()
         log.warning("One sample does not fit: going on with more gradient checkpointing")
         placement.arrange_passes(self.model, self._recompute, self._compiled)
-        self._has_run = False
+        self._shapes_run.clear()
         return True
 
     def predict(self, noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors) -> torch.Tensor:

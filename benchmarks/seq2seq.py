@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -119,15 +120,15 @@ def main():
         )
         if options.model in T5_SIZES:  # it never learns to stop, so it is stopped at a fair length
             spec["evaluation"]["maxNewTokens"] = 24
-        bleu = {}
 
         def run(name):
-            bleu[name] = round(train(name, spec, folder), 1)
+            started = time.monotonic()
+            bleu = train(name, spec, folder)
+            print(f"{name} took {time.monotonic() - started:.1f} s, to BLEU {bleu:.1f}", flush=True)
 
         contenders = {name: partial(run, name) for name in ["stoker", *options.peers]}
         title = f"{options.model} in {precision} on {options.device}: {sizes}, {held} to evaluate"
         print_comparison(title, interleaved(contenders, options.rounds))
-        print(f"  best BLEU: {bleu}")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def run(*command, cwd):
 
 
 def install(source, folder):
-    """A new environment with Stoker from `source`, which borrows our libraries but not our Stoker."""
+    """A new environment with Stoker from `source`. It borrows our libraries, not our Stoker."""
     venv.create(folder)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     # Python does not read the .pth files of a folder added this way: the editable install is one.

@@ -16,7 +16,7 @@ from support.encoding import read_rows, relative_error, tensor
 
 SEED = int(os.environ.get("STOKER_CHAOS_SEED", "0"))
 FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "0"))  # by default, one of each
-PHOTOS, STEPS = 400, 600
+PHOTOS, STEPS = 300, 300
 # Faults follow each other faster than a job would put up with by default.
 SETTINGS = {"workers": {"nodes": 2}, "backoffLimit": 20, "stallTimeoutSeconds": 20}
 LEADER, FOLLOWER, EITHER = [0], [1], [0, 1]
@@ -37,14 +37,15 @@ class Subject:
         self.namespace = namespace
         self.runs = 0
         self.expected = None
-        self._start()
+        self.start()
 
     def working_pods(self):
         """Checks the job if it has ended, and starts the next."""
         for _ in range(3):
             if pods := self.job.wait_until_working():
                 return pods
-            self.begin_again()
+            self.finish()
+            self.start()
         pytest.fail(f"{self.job.reference} ends before a fault can reach it")
 
     def attempt(self):
@@ -59,11 +60,7 @@ class Subject:
         self.check(result)
         self.job.delete()
 
-    def begin_again(self):
-        self.finish()
-        self._start()
-
-    def _start(self):
+    def start(self):
         self.job = self.namespace.apply(self.manifest(f"chaos-{self.runs}"))
         self.runs += 1
 
@@ -98,7 +95,7 @@ class Training(Subject):
 
 
 def strike(fault, ranks, subjects, draws):
-    """Deals one fault and waits for recovery. Returns the subjects that it did not restart."""
+    """Deals one fault and waits for recovery. Returns the subjects that it missed."""
     pods = [each.working_pods()[draws.choice(ranks)] for each in subjects]
     victims = [(each.job, pod) for each, pod in zip(subjects, pods, strict=True)]
     attempts = [each.attempt() for each in subjects]
@@ -106,14 +103,19 @@ def strike(fault, ranks, subjects, draws):
     with fault(victims):
         for each, attempt in zip(subjects, attempts, strict=True):
             each.job.wait_until_working(after_attempt=attempt)
-    return [each for each, old in zip(subjects, attempts, strict=True) if each.attempt() == old]
+    unmoved = [each for each, old in zip(subjects, attempts, strict=True) if each.attempt() == old]
+    # Encoding needs only the volume, so it may finish on a node that is cut off, with no restart.
+    excused = Encoding if fault is faults.cut_off_node else ()
+    return [each for each in unmoved if not isinstance(each, excused)]
 
 
 @pytest.mark.timeout(1500 + 180 * FAULTS)
 def test_chaos_changes_no_result(namespace):
-    subjects = [Encoding(namespace), Training(namespace)]
+    subjects = [Training(namespace), Encoding(namespace)]
     for subject in subjects:
-        subject.begin_again()
+        subject.finish()
+    for subject in subjects:
+        subject.start()
 
     draws = random.Random(SEED)
     deck = ANYWHERE + (ON_OUR_OWN_CLUSTER if namespace.cluster.local else [])

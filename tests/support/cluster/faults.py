@@ -74,7 +74,17 @@ def restart_api_server(victims):
 
 @contextmanager
 def cut_off_node(victims):
-    """The first victim's node. Its pods go on writing to the volume until the block ends."""
+    """A node's pods go on writing to the volume, unheard, until the block ends."""
     job, pod = victims[0]
-    with job.namespace.cluster.local.node_cut_off(pod["spec"]["nodeName"]):
-        yield
+    namespace = job.namespace
+    # Some operator must stay in touch: Kubernetes would take five minutes to replace them all.
+    operators = {each["spec"].get("nodeName") for each in namespace.operator_pods()} - {None}
+    nodes = [each["spec"]["nodeName"] for each in (pod, *job.pods())]
+    node = next((name for name in nodes if operators - {name}), nodes[0])
+    # Until the node is known to be lost, replacements would go there, and wait a minute more.
+    with namespace.cluster.local.node_cut_off(node):
+        namespace.kubectl("cordon", node)
+        try:
+            yield
+        finally:
+            namespace.kubectl("uncordon", node)

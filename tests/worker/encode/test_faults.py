@@ -239,7 +239,7 @@ def test_s3_that_refuses_a_move_or_a_listing(pixart, s3, assert_whole, monkeypat
             encode(job)
 
     with pytest.raises(PermissionError):
-        run_refusing("DELETE", ".rows")  # after the copy: the file is in both places
+        run_refusing("PUT", ".parquet")
     with pytest.raises(BadInput, match="incomplete"):
         Dataset(f"{s3}/out")
     assert encode(job) == {"reused": 3}
@@ -269,7 +269,7 @@ def test_running_out_of_memory_shrinks_the_batch(job, tmp_path, assert_whole, mo
     (tmp_path / "in/wide.txt").write_text("too large, even alone")
     refused = Counter()
 
-    def refuse(batch):
+    def refuse(batch, *_):
         if len(batch) > 2 or (torch.is_tensor(batch) and batch.shape[3] > 32):
             refused[len(batch)] += 1
             raise torch.OutOfMemoryError("CUDA out of memory")
@@ -291,7 +291,8 @@ def test_a_result_that_is_not_finite(job, tmp_path, assert_whole, monkeypatch, m
     def overflowing(self, pixels, fp32=False):
         tensors = real(self, pixels, fp32)
         if not (fp32 and mended_by_fp32):
-            tensors["vae_latent"][(pixels[:, 0, 0, 0] == corner).all(1), 0] = torch.nan
+            is_hit = (pixels[:, 0, 0, 0] == corner).all(1).view(-1, 1, 1, 1)
+            tensors["vae_latent"] = tensors["vae_latent"].masked_fill(is_hit, torch.nan)
         return tensors
 
     monkeypatch.setattr(Encoder, "encode_pixels", overflowing)

@@ -253,14 +253,14 @@ def test_damage_is_not_concealed(tmp_path):
         packet = [packet for packet in container.demux(video=0) if packet.size > 2000][1]
     data[packet.pos + 200 : packet.pos + packet.size] = bytes(packet.size - 200)
     (tmp_path / "damaged.mp4").write_bytes(data)
-    with pytest.raises((Unusable, av.FFmpegError)):
+    with pytest.raises(Unusable):
         clips(tmp_path / "damaged.mp4", frames=(81,))
 
 
 def test_a_playlist_named_like_a_video_is_not_followed(tmp_path):
     write_video(tmp_path / "other.mp4", 5)
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
-    with pytest.raises((Unusable, av.FFmpegError)), contextlib.chdir(tmp_path):
+    with pytest.raises(Unusable), contextlib.chdir(tmp_path):
         clips(tmp_path / "list.mp4")
 
 

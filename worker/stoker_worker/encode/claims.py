@@ -57,8 +57,10 @@ class Claims:
                 continue
             self._open.append(shard)
             patience = 0.2 + 1.5 * self._ledger.sizes[shard] * sample_seconds
+            if not sample_seconds:  # this worker has yet to load its models
+                patience += 3 * START_GRACE_SECONDS
             starting = now - self._started < START_GRACE_SECONDS + 2 * load_seconds
-            if starting and (not sample_seconds or self._is_starting(shard)):
+            if starting and self._is_starting(shard):
                 continue
             if now - self._waiting_since[shard] > patience:
                 self._waiting_since[shard] = now

@@ -75,7 +75,8 @@ class _Totals:
 
     def add_planned(self, plan: Plan, probes: int) -> tuple[int, int]:
         """Returns how many are only copied, and how many others keep some of their tensors."""
-        draws, drawn = random.Random(0), []
+        draws = random.Random(0)
+        drawn: list[Sample] = []
         unchanged = partly = changed = 0
         for sample in plan.samples():
             earlier = Record.decode(sample.earlier.record) if sample.earlier else None

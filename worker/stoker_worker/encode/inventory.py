@@ -15,7 +15,7 @@ from stoker_worker.storage import STATE_FOLDER, Store
 
 log = logging.getLogger(__name__)
 
-DATA_FILE = re.compile(rf"(?:([^/]+)/)?{DATA_FOLDER}/part-[0-9a-f]{{16}}\.parquet")
+DATA_FILE = re.compile(rf"(?:([^/]+)/)?{DATA_FOLDER}/part-[0-9a-f]{{16}}-[0-9a-f]{{16}}\.parquet")
 _COMMITTED_PART = re.compile(rf"{re.escape(RUNS)}/\w+/parts/.+")
 
 

@@ -4,11 +4,11 @@
 .stoker/runs/<run>/shards.jsonl       the samples, a shard to a line; gone once the run is over
 .stoker/runs/<run>/claims/<shard>     only saves effort, and tells how far its worker is
 .stoker/runs/<run>/parts/<shard>      the commit: of all who try to create it, one wins
-.stoker/staging/<part>.<stream>.rows  Parquet, under a suffix that FastVideo passes over
+.stoker/runs/<run>/staging/*.rows     Parquet, under a suffix that FastVideo passes over
 """
 
 import json
-import uuid
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -21,14 +21,14 @@ from stoker_worker.storage import STATE_FOLDER, Store
 
 PLANS = f"{STATE_FOLDER}/plans"
 RUNS = f"{STATE_FOLDER}/runs"
-STAGING = f"{STATE_FOLDER}/staging"
 SHARDS = "shards.jsonl"
 
 Tally = Counter[str]  # samples that were written, reused, skipped or failed
 
 
 def staged_key(stream: str, part: str) -> str:
-    return f"{STAGING}/{part}.{stream}.rows"
+    _, run, token = part.split("-")
+    return f"{RUNS}/{run}/staging/{token}.{stream}.rows"
 
 
 def plan_key(process: Process) -> str:
@@ -56,7 +56,7 @@ class Ledger:
     def publish(
         cls, process: Process, output: Store, recipe: str, sizes: list[int], todo: Iterator[Sample]
     ) -> "Ledger":
-        run, lengths = uuid.uuid4().hex, []
+        run, lengths = secrets.token_hex(8), []
 
         def blocks() -> Iterator[bytes]:
             for size in sizes:
@@ -70,6 +70,10 @@ class Ledger:
         plan = json.dumps({"run": run, "recipe": recipe, "sizes": sizes, "lengths": lengths})
         output.write(plan_key(process), plan.encode())
         return cls(output, plan.encode())
+
+    def new_part_name(self) -> str:
+        """Never used twice, so nobody can overwrite or delete another's file by its name."""
+        return f"part-{self.run}-{secrets.token_hex(8)}"
 
     def is_over(self) -> bool:
         """The dataset is published, or another plan has replaced this one."""

@@ -1,31 +1,28 @@
 """Finished samples to Parquet files in staging."""
 
-import secrets
 from dataclasses import replace
 
 from stoker_worker.dataset.index import File, Part, Record, hash_of
 from stoker_worker.dataset.parquet import LATENT, TEXT, Content, write_rows
-from stoker_worker.encode.ledger import staged_key
+from stoker_worker.encode.ledger import Ledger, staged_key
 from stoker_worker.encode.prepare import Prepared
 from stoker_worker.encode.sample import printable
-from stoker_worker.storage import Store
 
 
-def stage_part(output: Store, samples: list[Prepared], job_uid: str) -> Part:
+def stage_part(ledger: Ledger, samples: list[Prepared], job_uid: str) -> Part:
     contents: dict[str, list[Content]] = {}
     records = [_add_rows(prepared, contents, job_uid) for prepared in samples]
-    # Never used twice, so nobody can overwrite or delete another's file by its name.
-    part = Part(f"part-{secrets.token_hex(8)}", {}, records)
+    part = Part(ledger.new_part_name(), {}, records)
     for stream, rows in contents.items():
         data = write_rows(rows)
-        output.write(staged_key(stream, part.name), data)
+        ledger.output.write(staged_key(stream, part.name), data)
         part.files[stream] = File(len(rows), data.nbytes, hash_of([data]))
     return part
 
 
-def discard_part(output: Store, part: Part) -> None:
+def discard_part(ledger: Ledger, part: Part) -> None:
     for stream in part.files:
-        output.delete(staged_key(stream, part.name))
+        ledger.output.delete(staged_key(stream, part.name))
 
 
 def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: str) -> Record:

@@ -14,9 +14,10 @@ from stoker_worker.encode.inventory import Inventory
 from stoker_worker.encode.ledger import Ledger, plan_key
 from stoker_worker.encode.plan import Plan, shard_sizes
 from stoker_worker.encode.progress import Progress
-from stoker_worker.encode.publish import Summary, fence_earlier_runs, publish
+from stoker_worker.encode.publish import Publisher, fence_earlier_runs
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.encode.source import open_source
+from stoker_worker.encode.summary import Summary
 from stoker_worker.encode.suspects import Suspects
 from stoker_worker.encode.worker import Worker
 from stoker_worker.models.encoder import Encoder
@@ -69,7 +70,7 @@ class _Rank:
                 ownership.check()
                 raise RuntimeError(f"The plan vanished from {self._output.url}")
         lines = plan.settled + [progress.parts[shard] for shard in sorted(progress.parts)]
-        summary = self._publish(ownership, plan, lines)
+        summary = self._publish(ownership, plan, ledger, lines)
         log.info("Samples: %s", ", ".join(f"{n} {name}" for name, n in progress.tally.items()))
         self._judge(summary)
 
@@ -97,7 +98,9 @@ class _Rank:
         key = self._recipe.key
         return plan, Ledger.publish(process, self._output, key, sizes, suspects.samples())
 
-    def _publish(self, ownership: Ownership, plan: Plan, lines: list[bytes]) -> Summary:
+    def _publish(
+        self, ownership: Ownership, plan: Plan, ledger: Ledger, lines: list[bytes]
+    ) -> Summary:
         summary = Summary()
         for line in lines:
             summary.add(Part.decode(line))
@@ -114,7 +117,7 @@ class _Rank:
             empty_caption=self._empty_caption() if summary.outcomes["encoded"] else None,
         )
         self._process.reporter.phase(Phase.SAVE, "Publishing the dataset")
-        publish(ownership, self._process, lines, summary, descriptor)
+        Publisher(ownership, self._process, ledger.run).publish(lines, summary, descriptor)
         return summary
 
     def _describe_models(self, nothing_encoded: bool) -> dict[str, Any]:

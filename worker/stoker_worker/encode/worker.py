@@ -87,6 +87,9 @@ class Worker:
                     raise Interrupted
                 if self._error:
                     raise self._error
+            except OSError:
+                if not self._ledger.is_over():  # else the leader was clearing the run away
+                    raise
             finally:
                 self._ended.set()
                 self._device.close()
@@ -200,11 +203,10 @@ class Worker:
                 self._writers.submit(self._guarded, self._commit, shard)
 
     def _commit(self, shard: _Shard) -> None:
-        output = self._ledger.output
         with self._process.reporter.stage("write"):
-            part = stage_part(output, shard.samples, self._process.job_uid)
+            part = stage_part(self._ledger, shard.samples, self._process.job_uid)
             if self._ledger.is_over() or not self._ledger.commit(shard.number, part):
-                discard_part(output, part)
+                discard_part(self._ledger, part)
         with self._lock:
             self._unwritten -= 1
         self._forget(shard)
@@ -223,7 +225,7 @@ class Worker:
         self._writers.shutdown()
         for shard in self._shards:
             if finished := list(shard.finished):
-                part = stage_part(self._ledger.output, finished, self._process.job_uid)
+                part = stage_part(self._ledger, finished, self._process.job_uid)
                 self._ledger.save_unfinished(shard.number, part)
 
 

@@ -17,7 +17,6 @@ from stoker_worker.media.recipe import (
     suffix_of,
 )
 from stoker_worker.media.source_file import SourceFile
-from stoker_worker.media.video import Video
 
 
 def decode(file: SourceFile, request: Request) -> Iterator[tuple[Cut, BinaryIO]]:
@@ -54,4 +53,6 @@ def _open(file: SourceFile, request: Request) -> Image.Image | windows.Movie:
         raise Unusable("damaged, or not an image")
     if request.timing is None:
         raise Skipped(NO_VIDEO)
+    from stoker_worker.media.video import Video  # FFmpeg triples the time a decoder takes to start
+
     return Video(file, request.max_pixels, request.timing.untagged_color)

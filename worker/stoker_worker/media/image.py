@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stoker_worker.media import geometry
@@ -67,8 +66,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """8-bit RGB, over white where it is transparent."""
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these
         white = 1.0 if image.mode == "F" else 65535
-        levels = np.asarray(image, np.float32) * (255 / white)
-        image = Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+        image = image.convert("F").point(lambda level: level * (255 / white) + 0.5).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -9,8 +9,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-import av
-
 from stoker_worker.media.decode import decode, probe
 from stoker_worker.media.recipe import Unusable
 from stoker_worker.media.source_file import SourceFile
@@ -60,9 +58,7 @@ class Server:
 def _explain(error: Exception) -> Unusable:
     if isinstance(error, Unusable):
         return error
-    if isinstance(error, av.FFmpegError):
-        return Unusable(f"damaged, truncated or not a video: {error.strerror}")
-    return Unusable(f"cannot be read: {error or type(error).__name__}")
+    return Unusable(f"cannot be read: {str(error) or type(error).__name__}")
 
 
 def _die_with_the_worker() -> None:

@@ -22,6 +22,14 @@ _REORDERED_FRAMES = 32  # packets come in decoding order, at most this far from 
 _SHORTEST_JUMP_SECONDS = 2.0
 
 
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise Unusable(f"damaged, truncated or not a video: {error.strerror}") from error
+
+
 class Video:
     """A `Movie`. No header's frame count is believed, and damage is never concealed."""
 
@@ -96,7 +104,10 @@ class Video:
         self._file.seek(0)
         # No protocols: a playlist that is named like a video must not fetch what it lists.
         options = {"max_pixels": str(self._max_pixels), "protocol_whitelist": "none"}
-        with av.open(self._file, "r", options=options, metadata_errors="ignore") as container:
+        with (
+            _explaining(),
+            av.open(self._file, "r", options=options, metadata_errors="ignore") as container,
+        ):
             cover = av.stream.Disposition.attached_pic
             stream = next((s for s in container.streams.video if not s.disposition & cover), None)
             if stream is None or stream.codec_context is None:

@@ -78,12 +78,16 @@ async def following(api, path, take):
     version = (await api.request("GET", path, query={"limit": 1}))["metadata"]["resourceVersion"]
 
     async def follow():
-        async for event in api.watch(path, version, 3600):
-            take(event["object"])
+        nonlocal version
+        while True:  # the server ends a watch that falls behind
+            async for event in api.watch(path, version, 3600):
+                version = event["object"]["metadata"]["resourceVersion"]
+                take(event["object"])
 
-    task = asyncio.create_task(follow())
-    yield
-    task.cancel()
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(follow())
+        yield
+        task.cancel()
 
 
 async def burst(api, options):
@@ -237,11 +241,12 @@ def main():
     cluster = LocalCluster(Path(tempfile.gettempdir(), f"stoker-{secrets.token_hex(4)}"))
     cluster.check_machine()
     variables = {"PATH": os.environ["PATH"], "KUBECONFIG": cluster.folder / "inside.kubeconfig"}
+    own = {"HOME": cluster.folder, "PYTHONUNBUFFERED": "1"}
     try:
         cluster.start()
         # In the cluster's own network, where the simulated agents' port is ours alone.
         command = cluster.inside(sys.executable, *sys.argv, "--inside")
-        return subprocess.run(command, env=variables | {"HOME": cluster.folder}).returncode
+        return subprocess.run(command, env=variables | own).returncode
     finally:
         cluster.stop()
 

@@ -10,6 +10,7 @@ from stoker_operator.actions import Action, Decision
 from stoker_operator.observation import Observation, Pod
 
 _LONGEST_MESSAGE = 2000
+_UNCLAIMED_SECONDS = 30
 _SILENCE_SECONDS = 3
 _FIRST_SILENCE_SECONDS = 30  # an agent that was never heard may still be starting
 JobPhase = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
@@ -85,7 +86,9 @@ class Draft:
         return self.has_passed(sighting.since + patience)
 
     def is_cut_off(self, pod: Pod) -> bool:
-        """Neither alone is proof: a kubelet may be restarting, or the operator may be cut off."""
+        if pod.unclaimed_since is not None:  # placed on a dead node that had no taint yet
+            return self.has_passed(pod.unclaimed_since + _UNCLAIMED_SECONDS)
+        # Neither alone is proof: a kubelet may be restarting, or the operator may be cut off.
         return pod.node_lost and self.is_silent(pod.uid)
 
     def end_attempt(self, handover: Handover) -> None:

@@ -76,7 +76,7 @@ def _first_cause(draft: Draft) -> Fault | None:
     # These are what a fault elsewhere looks like from here. Let that one show itself.
     unheard = [member for member in members if draft.outcome_of(member) is None]
     if silent := next((member for member in unheard if draft.is_silent(member.uid)), None):
-        return _cluster_fault(silent.pod, silent.node, "NodeLost", "stopped answering", strikes=1)
+        return _node_lost(silent.pod, silent.node, "stopped answering")
     wait = {
         Blame.SIGNAL: _INTERRUPTION_WAIT_SECONDS,
         Blame.PEER: _PEER_WAIT_SECONDS if unheard else 0,
@@ -116,7 +116,7 @@ def _reported_fault(member: Member, report: Report) -> Fault:
 
 def _pod_fault(draft: Draft, pod: Pod) -> Fault | None:
     if draft.is_cut_off(pod):
-        return _cluster_fault(pod.name, pod.node, "NodeLost", "is lost with its node", strikes=1)
+        return _node_lost(pod.name, pod.node, "is lost with its node")
     if pod.disruption and (pod.deletion_deadline is not None or pod.state is State.EXITED):
         rejected = pod.disruption == "Rejected"
         detail = f": {pod.problem.message}" if rejected and pod.problem else ""
@@ -144,7 +144,11 @@ def _unanswered(draft: Draft, pod: Pod) -> Fault | None:
     since = max(run.attempt_time, sightings[pod.uid].since)
     if not draft.has_passed(since + saving + _UNANSWERED_SECONDS):
         return None
-    return _cluster_fault(pod.name, pod.node, "NodeLost", "ignores its assignment", strikes=1)
+    return _node_lost(pod.name, pod.node, "ignores its assignment")
+
+
+def _node_lost(pod: str, node: str, what: str) -> Fault:
+    return _cluster_fault(pod, node, "NodeLost", what, STRIKES_TO_AVOID)
 
 
 def _cluster_fault(pod: str, node: str, reason: str, what: str, strikes: int = 0) -> Fault:

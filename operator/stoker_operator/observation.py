@@ -49,6 +49,7 @@ class Pod:
     deletion_deadline: float | None = None
     force_deleted: bool = False
     node_lost: bool = False
+    unclaimed_since: float | None = None  # it has a node, whose kubelet has not taken it up
     exit_time: float = 0
     lingering: bool = False  # the agent has exited, but a sidecar keeps the pod's GPUs
     halted: bool = False

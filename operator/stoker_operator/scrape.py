@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -121,6 +123,7 @@ class Scraper:
         leads = isinstance(pod.order, Assignment) and pod.order.node_rank == 0
         interval = max(self._shortest_interval, len(self._jobs) // _JOBS_PER_SECOND)
         wait = min(interval, _LONGEST_INTERVAL_SECONDS) if leads else _FOLLOWER_WAIT_SECONDS
+        wait = random.randint(math.ceil(0.75 * wait), wait)  # or a new operator's all fall together
         query = [("since", since), ("wait", str(wait)), ("pod", pod.name)]
         report = parse_report(await self._get(pod, REPORT_PATH, query, wait))
         if report.pod != pod.name:

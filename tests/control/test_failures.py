@@ -130,6 +130,20 @@ def test_a_node_is_lost_only_if_both_kubelet_and_agent_are_silent():
     assert world.run(5).last_fault.reason == "NodeLost"
 
 
+def test_a_pod_placed_on_a_dead_node_is_given_up_and_the_node_avoided():
+    world = World(make_job(backoffLimit=0))
+    (name,) = world.settle().run.pods
+    world.change(name, state=State.STARTING, node="dead", unclaimed_since=world.now)
+    world.slow.add(name)
+
+    status = world.run(40)
+    assert (status.reason, status.run.strikes, name in world.pods) == (
+        "Working",
+        {"dead": 3},
+        False,
+    )
+
+
 def test_a_pod_that_ignores_its_assignment_is_replaced():
     world = running()
     crashed, deaf = world.members

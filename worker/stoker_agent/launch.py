@@ -7,6 +7,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import subprocess
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ def prepare(job: Job, entry_point: str) -> None:
         modules += PRELOAD[job.task]
     os.environ[PRELOAD_ENV] = " ".join(modules)
     multiprocessing.forkserver.set_forkserver_preload(["stoker_agent.preload"])
+    # Ranks end abruptly by design. The tracker cleans up after them, and need not say so.
+    sys.warnoptions.append("ignore:resource_tracker")
     multiprocessing.forkserver.ensure_running()
     gc.disable()
     import torch.distributed.elastic.multiprocessing  # noqa: F401

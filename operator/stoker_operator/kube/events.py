@@ -20,6 +20,7 @@ _NO_NEWS = {"Starting", "Restarting", "Suspending", "BackOff", "ImagePullBackOff
 class Events:
     def __init__(self, api: Api) -> None:
         self._api = api
+        self._turns = asyncio.Semaphore(2)  # a flood of Events must not delay pods
         self._posts: set[asyncio.Task[None]] = set()
 
     def announce(self, job: Job, new: JobStatus) -> None:
@@ -49,5 +50,7 @@ class Events:
             "count": 1,
             **dict.fromkeys(["firstTimestamp", "lastTimestamp"], timestamp(time.time())),
         }
+        path = collection("v1", "events", job.metadata.namespace)
         with suppress(OSError):  # the status says the same
-            await self._api.request("POST", collection("v1", "events", about["namespace"]), event)
+            async with self._turns:
+                await self._api.request("POST", path, event)

@@ -81,7 +81,8 @@ async def _hold(lease: Lease) -> None:
 
 
 async def _configuration() -> Configuration:
-    configuration = Configuration()
+    # Otherwise aiohttp looks for proxies and a .netrc, in a thread, at each request.
+    configuration = Configuration(client_session_kwargs={"trust_env": False})
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         config.load_incluster_config(configuration)
     elif path := os.environ.get("KUBECONFIG"):

@@ -37,6 +37,7 @@ def summarise(pod: Object) -> Pod:
         deletion_deadline=unix_time(deadline) if deadline else None,
         force_deleted=metadata.get("deletionGracePeriodSeconds") == 0 and not _kueue_waits(pod),
         node_lost=state is State.RUNNING and _is_node_lost(pod),
+        unclaimed_since=_unclaimed_since(pod) if state is State.STARTING else None,
         exit_time=unix_time(ended["finishedAt"]) if ended.get("finishedAt") else 0,
         lingering=state is State.EXITED and not _has_ended(pod),
         halted=pod["spec"].get("activeDeadlineSeconds") == 1,
@@ -103,6 +104,13 @@ def _is_node_lost(pod: Object) -> bool:
     if unready is None or unready.get("reason") == "ReadinessGatesNotReady":
         return False
     return _condition(pod, "ContainersReady", "True") is not None
+
+
+def _unclaimed_since(pod: Object) -> float | None:
+    placed = _condition(pod, "PodScheduled", "True")
+    if placed is None or "startTime" in pod["status"] or not placed.get("lastTransitionTime"):
+        return None
+    return unix_time(placed["lastTransitionTime"])
 
 
 def _start_problem(pod: Object) -> Problem | None:

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 
 from stoker_api.jobs import Job
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _REFUSAL_SECONDS = 5
 _CREATES_AT_ONCE = 32
+_PROGRESS_WRITES_AT_ONCE = 8
 _GONE_OR_CHANGED = (404, 409)
 _TRY_AGAIN = (401, 409, 429, 502, 503, 504)
 
@@ -50,6 +52,7 @@ class KubeRuntime:
         self._obstacles = Obstacles(api)
         self._refusals: dict[Key, _Refusal] = {}
         self._events = Events(api)
+        self._progress_writes = asyncio.Semaphore(_PROGRESS_WRITES_AT_ONCE)
         self._started = False
         self.cache = Cache(self._wake, self._scraper.take_last_words)
 
@@ -94,8 +97,11 @@ class KubeRuntime:
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "add", "path": "/status", "value": status.to_dict()},
         ]
+        # Where the API server is slow, mere progress must not hold up new jobs and recoveries.
+        can_wait = status.run.active and status.run.attempt == status_of(job).run.attempt
         try:
-            written = await self._api.request("PATCH", f"{_path(key_of(job))}/status", patch)
+            async with self._progress_writes if can_wait else nullcontext():
+                written = await self._api.request("PATCH", f"{_path(key_of(job))}/status", patch)
         except ApiError as error:
             raise Stale if error.code in _GONE_OR_CHANGED else error from None
         self.cache.put(job.kind, written)

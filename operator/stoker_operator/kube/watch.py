@@ -117,9 +117,17 @@ class Watcher:
         self._cache.drop_ghosts(kind, namespace, uids, version)
 
 
+class _NoDiffBase(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each event's object twice, to find changes for handlers that we do not have."""
+
+    def build(self, **_: Any) -> Any:
+        return {}
+
+
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffBase()
     settings.scanning.disabled = True  # it would need to list CRDs and namespaces cluster-wide
     settings.watching.label_selectors["", "pods"] = labels.SELECTOR
     settings.watching.server_timeout = 600

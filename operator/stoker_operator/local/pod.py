@@ -84,6 +84,7 @@ class LocalPod:
         while self._process.returncode is None:
             await asyncio.wait([relay], timeout=0.2)
             await asyncio.sleep(0.01)
+        await asyncio.wait([relay], timeout=0.5)  # its helpers clean up, and then end
         self.kill()
         await asyncio.wait([relay], timeout=2)
         code = self._process.returncode

@@ -468,8 +468,8 @@ spec:
                           type: integer
                       type: object
                       x-kubernetes-validations:
-                      - message: set path or encodeJob
-                        rule: has(self.path) || has(self.encodeJob)
+                      - message: set one of path and encodeJob
+                        rule: has(self.path) != has(self.encodeJob)
                     maxItems: 64
                     minItems: 1
                     type: array

@@ -16,7 +16,7 @@ Text = Annotated[str, Field(max_length=8192)]
 class Dataset(Model):
     """The output of an EncodeJob."""
 
-    rules = (Rule("has(self.path) || has(self.encodeJob)", "set path or encodeJob"),)
+    rules = (Rule("has(self.path) != has(self.encodeJob)", "set one of path and encodeJob"),)
 
     path: Location | None = None
     """The `output.path` of a finished EncodeJob."""

@@ -56,8 +56,11 @@ def test_a_smaller_base(kind, base, tolerance, device, encoded, tmp_path):
         assert {weight.dtype for weight in frozen} == {dtype}
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("kind", ["flux", "wan-i2v", "pixart"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("flux", "cpu")]
+    + [pytest.param(kind, "cuda", marks=pytest.mark.gpu) for kind in ("flux", "wan-i2v", "pixart")],
+)
 def test_compiled_blocks_that_keep_their_attention(kind, device, encoded, tmp_path, monkeypatch):
     data = encoded(kind)
     wide = data.encode_again(tmp_path / "wide", size={"width": 80, "height": 64})

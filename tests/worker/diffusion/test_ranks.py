@@ -26,15 +26,15 @@ LORA_FILE = "model/pytorch_lora_weights.safetensors"
 
 
 def test_every_image_of_every_bucket_trains_once_an_epoch(encoded, tmp_path):
-    data, photos = encoded("sd"), tmp_path / "photos"
+    data, photos = encoded("pixart"), tmp_path / "photos"
     photos.mkdir()
-    sizes = {bucket((width, 96), 96, 8): (width, 96) for width in range(24, 385)}
+    sizes = {bucket((width, 96), 128, 16): (width, 96) for width in range(24, 385)}
     for size, count in zip(sizes.values(), BUCKETS, strict=False):
         for number in range(count):
             picture(number, *size).save(photos / f"{size[0]}-{number}.png")
     source = {"path": photos, "caption": {"fileName": True}}
     encode(
-        job_spec(data.model, source, tmp_path / "data", size={"resolution": 96, "multipleOf": 8})
+        job_spec(data.model, source, tmp_path / "data", size={"resolution": 128, "multipleOf": 16})
     )
     examples = Dataset(str(tmp_path / "data")).examples()
     shapes = Counter(example.variants[0].row.shape for example in examples)

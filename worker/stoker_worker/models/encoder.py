@@ -39,7 +39,9 @@ class Encoder:
         self._given = wan.GIVEN_FRAMES[self.parts.conditioning]
         self._dtype = compute_dtype(device, spec.precision)
         self._text_dtype = compute_dtype(device) if spec.precision == "fp16" else self._dtype
-        self.unload()
+        self._vae: Any = None
+        self._pixels: _PixelModels | None = None
+        self._text: list[TextEncoder] = []
 
     @classmethod
     def from_description(
@@ -110,9 +112,7 @@ class Encoder:
         self._text = self._text or self.parts.load_text(self._text_dtype, self.device)
 
     def unload(self) -> None:
-        self._vae: Any = None
-        self._pixels: _PixelModels | None = None
-        self._text: list[TextEncoder] = []
+        self._vae, self._pixels, self._text = None, None, []
 
     @torch.no_grad()
     def encode_pixels(self, pixels: torch.Tensor, fp32: bool = False) -> Tensors:

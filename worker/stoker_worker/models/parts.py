@@ -106,8 +106,8 @@ def locate_parts(spec: EncoderSpec, hub: Hub) -> Parts:
         tokenizers=tokenizers,
         max_tokens=spec.max_tokens or (pixart.ALPHA_MAX_TOKENS if is_alpha else family.max_tokens),
         conditioning=conditioning,
-        image_encoder=vision and Part(_vision_class(vision), vision),
-        image_processor=processor and processor.json("preprocessor_config.json"),
+        image_encoder=Part(_vision_class(vision), vision) if vision else None,
+        image_processor=processor.json("preprocessor_config.json") if processor else None,
     )
 
 

@@ -55,6 +55,7 @@ class Base:
         """The denoiser's, with every default filled in."""
         chosen = self._spec.config or {}
         require_arguments(chosen, self.denoiser_class, "diffusion.config")
+        found: Config
         if self.weights and not self.weights.is_file:
             found = self.weights.json()
         elif self.weights and not chosen:

@@ -51,7 +51,7 @@ class Source:
         rows = cache(lambda key, at: self.dataset.read(variants[key, at]))
         examples = self.examples + (self.conditions or [])
         variants = {(v.key, v.row.at): v for example in examples for v in example.variants}
-        self.read = lambda variant: rows(variant.key, variant.row.at)  # type: ignore[method-assign]
+        self.read = lambda variant: rows(variant.key, variant.row.at)
 
     def notice_change(self) -> None:
         """Rows never change in place, so the run stays true for as long as its files are there."""

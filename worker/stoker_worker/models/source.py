@@ -20,8 +20,8 @@ _WEIGHTS = [
     for stem in stems
     for form in forms
 ]
-# Configuration, tokenizers and schedulers.
-_SETTINGS_SUFFIXES = (".json", ".model", ".txt", ".spm", ".jinja")
+# Configuration, tokenizers, schedulers, and code, which runs only if the job asks for it.
+_SETTINGS_SUFFIXES = (".json", ".model", ".txt", ".spm", ".jinja", ".py")
 
 
 class Repository(ABC):

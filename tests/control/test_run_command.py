@@ -178,3 +178,9 @@ def test_ctrl_c_lets_a_script_under_a_shell_save_and_is_never_success():
 
     assert (code, [status["phase"] for status in statuses]) == (130, ["Suspended", "Suspended"])
     assert Path("saved").exists()
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, stoker_cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "kopf", "kubernetes", "aiohttp", "pydantic"} & set(loaded)

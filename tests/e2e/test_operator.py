@@ -33,3 +33,16 @@ def test_an_agent_that_hangs_delays_no_other_job(namespace):
 
     assert namespace.apply(script_job("other", "")).wait_for_phase("Succeeded")["restarts"] == 0
     assert hanging.status()["phase"] == "Running"
+
+
+def test_a_leader_whose_lease_is_taken_stands_down_without_a_container_restart(namespace):
+    leader = holder(namespace)
+    lease = namespace.kubectl("get", "lease", "--output=name").strip()
+    taken = '{"spec": {"holderIdentity": "a-rival", "leaseDurationSeconds": 3}}'
+    namespace.kubectl("patch", lease, "--type=merge", "--patch", taken)
+    job = namespace.apply(script_job("meanwhile", ""))
+
+    wait_for(lambda: "Lost the lead" in namespace.kubectl("logs", leader), "it to stand down")
+    assert job.wait_for_phase("Succeeded")["run"]["serial"] == 1
+    (pod,) = (pod for pod in namespace.operator_pods() if pod["metadata"]["name"] == leader)
+    assert pod["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -39,6 +39,11 @@ def decode_text(data: bytes) -> str:
     return data.decode(json.detect_encoding(data))
 
 
+def lookup(value: Any, path: str) -> Any:
+    """What a dotted name reaches in parsed JSON, matched as columns are, or None."""
+    return None if (found := _lookup(value, path)) is _ABSENT else found
+
+
 def read_table(store: Store, key: str, columns: Sequence[str]) -> Iterator[Row]:
     """These columns of every row that is not blank, as text. Raises BadInput for a bad table.
 

@@ -89,7 +89,8 @@ class History:
             self.world.report(name, list(Outcome)[number % len(Outcome)])
 
     def kill_container_pod(self, name, number):
-        self.world.kill_container(name, lingering=bool(number % 2))
+        if self.world.pods[name].state is not State.EXITED:
+            self.world.kill_container(name, lingering=bool(number % 2))
 
 
 @st.composite

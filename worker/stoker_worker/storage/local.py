@@ -105,7 +105,8 @@ def _walk(folder: str, prefix: str, ancestors: set[tuple[int, int]]) -> Iterator
     """Follows links, as people build datasets from them, but not around a loop."""
     with os.scandir(folder) as scan:
         items = [item for item in scan if not item.name.endswith(_PARTIAL_SUFFIX)]
-    for item in items:
+    while items:
+        item = items.pop()  # each keeps its stat, which adds up in a folder of a million files
         try:
             info = item.stat()
         except OSError as error:

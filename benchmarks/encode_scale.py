@@ -7,12 +7,14 @@ Every file is a hard link to one tiny picture.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
+
+import psutil
 
 import common  # noqa: F401
 from stoker_worker.encode.prepare import Preparer
@@ -65,19 +67,31 @@ def encode_quickly(spec):
         encode(spec | {"decoding": {"processes": 1}})
 
 
+def largest_process(root):
+    """Sampled, since the kernel's own peak starts at that of the process that forked it."""
+    with suppress(psutil.Error):
+        return max(each.memory_info().rss for each in [root, *root.children(recursive=True)])
+    return 0
+
+
 def measure(title, work, *arguments):
-    start = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as errors:
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         command = [sys.executable, "-m", "stoker_cli", *map(str, arguments)]
-        with subprocess.Popen(command, cwd=work, stdout=subprocess.PIPE, stderr=errors) as process:
-            printed = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            errors.seek(0)
-            sys.exit(f"{title} failed:\n{printed.decode()}{errors.read()}")
-    line = f"{title:44} {time.perf_counter() - start:6.1f} s"
-    print(f"{line}, {usage.ru_maxrss / 1024:5.0f} MiB in its largest process", flush=True)
-    return printed
+        process = psutil.Popen(command, cwd=work, stdout=output, stderr=errors)
+        while process.poll() is None:
+            peak = max(peak, largest_process(process))
+            time.sleep(0.1)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{title} failed:\n{output.read()}{errors.read()}")
+        seconds = time.perf_counter() - start
+        print(
+            f"{title:44} {seconds:6.1f} s, {peak / 2**20:5.0f} MiB in its largest process",
+            flush=True,
+        )
+        return output.read()
 
 
 def main():

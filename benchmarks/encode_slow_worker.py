@@ -19,7 +19,7 @@ from support.workers import run_job
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=300)
+    parser.add_argument("--samples", type=int, default=500)
     parser.add_argument("--seconds", type=float, default=0.3, help="a fast worker's, for a sample")
     arguments = parser.parse_args()
     seconds = [arguments.seconds] * 3 + [5 * arguments.seconds]

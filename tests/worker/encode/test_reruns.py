@@ -248,16 +248,16 @@ def test_a_damaged_row_is_never_copied(job, tmp_path, pixart_vae):
     for path, data in snapshot(tmp_path / "out").items():
         path.write_bytes(data.replace(latent, bytes(len(latent))))
     dataset = Dataset(str(tmp_path / "out"))
+    first = dataset.examples()[0].variants[0]
     with pytest.raises(BadInput, match="Delete that file"):
-        dataset.read(dataset.examples()[0].variants[0])
+        dataset.read(first)
     (tmp_path / "in/001.png").unlink()
     assert encode(job) == {"written": 1, "reused": COUNT - 2}
     ids = [f"{number:03}.png" for number in range(COUNT) if number != 1]
     assert_photos_encoded(tmp_path / "out", ids, pixart_vae)
-    with pytest.raises(BadInput, match="the dataset changed"):
-        dataset.read(
-            dataset.examples()[0].variants[0]._replace(key=dataset.descriptor.files[0].path + "x")
-        )
+    for stale_read in (dataset.examples, lambda: dataset.read(first)):
+        with pytest.raises(BadInput, match="the dataset changed"):
+            stale_read()
 
 
 def test_other_datasets_in_the_output_are_left_alone(job, tmp_path):

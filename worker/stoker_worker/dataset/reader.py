@@ -69,6 +69,10 @@ class Dataset:
         self._reader = lru_cache(_CACHED_FOOTERS)(partial(RowReader, self.store))
 
     def parts(self) -> Iterator[Part]:
+        if not self.store.exists(self.descriptor.index):
+            latest = read_descriptor(self.store)
+            if latest and latest.index != self.descriptor.index:
+                raise self._changed(self.descriptor.index)
         return read_index(self.store, self.descriptor.index)
 
     def examples(self, stream: str | None = None) -> list[Example]:
@@ -93,11 +97,7 @@ class Dataset:
         try:
             return self._reader(variant.key).read(variant.row.at)
         except FileNotFoundError as error:  # files never change, but a rerun may remove them
-            raise BadInput(
-                "DatasetChanged",
-                f"{self.store.locate(variant.key)} is gone: the dataset changed while it was "
-                "being read. Encode to another output.path while a job trains on this one.",
-            ) from error
+            raise self._changed(variant.key) from error
         except DamagedFile as error:
             raise BadInput(
                 "DatasetDamaged",
@@ -109,6 +109,13 @@ class Dataset:
         from safetensors.torch import load
 
         return load(self.store.read(str(self.descriptor.empty_caption)))
+
+    def _changed(self, key: str) -> BadInput:
+        return BadInput(
+            "DatasetChanged",
+            f"{self.store.locate(key)} is gone: the dataset changed while it was being read. "
+            "Encode to another output.path while a job trains on this one.",
+        )
 
     def _stream(self, name: str | None) -> str:
         streams = self.descriptor.streams

@@ -7,7 +7,7 @@ from stoker_api.encode import Caption
 from stoker_worker.encode.files import locate
 from stoker_worker.encode.sample import Excluded, Sample, printable
 from stoker_worker.storage import Store, open_file
-from stoker_worker.tables import decode_text
+from stoker_worker.tables import decode_text, lookup
 
 _MAX_FILE_BYTES = 16 * 2**20
 
@@ -41,7 +41,7 @@ def _read(path: str, key: str | None, source: Store) -> tuple[str, str]:
         text = decode_text(data).strip()
         if key is None or not text:
             return text, "its file is blank"
-        value = _lookup(json.loads(text), key)
+        value = lookup(json.loads(text), key)
     except UnicodeError:
         raise Excluded("failed", path, "the caption is not UTF-8: save it again as UTF-8") from None
     except (json.JSONDecodeError, RecursionError) as error:
@@ -52,16 +52,3 @@ def _read(path: str, key: str | None, source: Store) -> tuple[str, str]:
         inner = next(iter(value), "") if isinstance(value, dict) else 0
         raise Excluded("failed", path, f"{key} holds several values: name one, as in {key}.{inner}")
     return "" if value is None else str(value).strip(), f"its JSON has no text under {key}"
-
-
-def _lookup(value: Any, key: str) -> Any:
-    if isinstance(value, list):
-        value = {str(number): item for number, item in enumerate(value)}
-    if not isinstance(value, dict):
-        return None
-    if key in value:
-        return value[key]
-    if alike := [name for name in value if name.strip().casefold() == key.casefold()]:
-        return value[alike[0]]
-    head, _, rest = key.partition(".")
-    return _lookup(_lookup(value, head), rest) if rest else None

@@ -1,5 +1,6 @@
 """Finding a source's files by the names that people give them."""
 
+import os
 import posixpath
 import unicodedata
 from collections.abc import Iterator
@@ -59,7 +60,7 @@ class SourceFiles:
                 return found
             if path not in self._versions:
                 with suppress(PermissionError):  # in a folder that no sample may be in
-                    self._list("")
+                    self._list(self._nearest_folder(path))
         if path not in self._versions:
             folded = _fold(path)
             others = self._spellings.get(folded, []) + [folded] * (folded in self._versions)
@@ -67,6 +68,13 @@ class SourceFiles:
                 return None
             path = others[0]
         return SourcePath(path, self._versions[path])
+
+    def _nearest_folder(self, path: str) -> str:
+        """The deepest that exists as it is spelled, so one missing file lists no more than that."""
+        folder = posixpath.dirname(path) if self._is_local else ""
+        while folder and not os.path.isdir(self._source.locate(folder)):
+            folder = posixpath.dirname(folder)
+        return folder
 
     def _list(self, folder: str) -> None:
         if folder in self._listed:

@@ -35,7 +35,7 @@ def forecast(spec: EncodeJobSpec, probes: int) -> dict[str, Any]:
     recipe = Recipe(spec, Encoder(spec.model, Hub()))
     plan = Plan(recipe, Inventory(open_store(spec.output.path)), _NO_JOB, lambda: None)
     totals = _Totals(recipe)
-    for part in map(Part.decode, plan.settled):
+    for part in map(Part.decode, plan.settled()):
         totals.size += sum(file.size for file in part.files.values())
         for record in part.records:
             totals.overview.add(record)

@@ -3,6 +3,7 @@
 import math
 import pickle
 import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -28,8 +29,8 @@ class Plan:
     ) -> None:
         self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
         self.total = 0
-        self.settled: list[bytes] = []  # encoded parts, which go into the new index unchanged
-        self.tally: Tally = Counter()  # of their samples
+        self._settled: list[bytes] = []  # compressed
+        self.tally: Tally = Counter()  # of the settled samples
         self.published_rows = 0
         self.at_risk: dict[str, int] = {}  # published rows, by the id of a sample to be redone
         self.removed_rows = 0
@@ -60,6 +61,10 @@ class Plan:
                     yield sample._replace(earlier=self._earlier[sample.id][0])
                 elif sample.id in self._stamps:
                     yield sample
+
+    def settled(self) -> Iterator[bytes]:
+        """Encoded parts, which go into the new index as they are."""
+        return map(zlib.decompress, self._settled)
 
     def settle(self, records: list[Record]) -> None:
         """Samples that are skipped or failed without a worker."""
@@ -129,7 +134,7 @@ class Plan:
 
     def _keep(self, part: Part) -> None:
         if part.records:
-            self.settled.append(part.encode())
+            self._settled.append(zlib.compress(part.encode(), 1))
             self.tally += tally_of(part.records, self._job_uid)
         for record in part.records:
             self._stamps.pop(record.id, None)

@@ -38,7 +38,7 @@ class Publisher:
         self._ownership, self._output, self._process = ownership, ownership.output, process
         self._run = f"{RUNS}/{run}"
 
-    def publish(self, lines: list[bytes], summary: Summary, new: Descriptor) -> None:
+    def publish(self, lines: Iterable[bytes], summary: Summary, new: Descriptor) -> None:
         output, pending = self._output, f"{self._run}/pending"
         inventory = Inventory(output)
         moves = _moves(inventory, summary.parts)

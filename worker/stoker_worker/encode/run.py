@@ -1,6 +1,7 @@
 """An EncodeJob's process. Rank 0 plans and publishes; every rank encodes."""
 
 import logging
+from itertools import chain
 from typing import Any
 
 from safetensors.torch import save
@@ -69,7 +70,7 @@ class _Rank:
             if not progress.collect_all():
                 ownership.check()
                 raise RuntimeError(f"The plan vanished from {self._output.url}")
-        lines = plan.settled + [progress.parts[shard] for shard in sorted(progress.parts)]
+        lines = [progress.parts[shard] for shard in sorted(progress.parts)]
         summary = self._publish(ownership, plan, ledger, lines)
         log.info("Samples: %s", ", ".join(f"{n} {name}" for name, n in progress.tally.items()))
         self._judge(summary)
@@ -102,7 +103,7 @@ class _Rank:
         self, ownership: Ownership, plan: Plan, ledger: Ledger, lines: list[bytes]
     ) -> Summary:
         summary = Summary()
-        for line in lines:
+        for line in chain(plan.settled(), lines):
             summary.add(Part.decode(line))
             self._process.reporter.beat()
         if summary.outcomes.total() != plan.total:
@@ -117,7 +118,9 @@ class _Rank:
             empty_caption=self._empty_caption() if summary.outcomes["encoded"] else None,
         )
         self._process.reporter.phase(Phase.SAVE, "Publishing the dataset")
-        Publisher(ownership, self._process, ledger.run).publish(lines, summary, descriptor)
+        Publisher(ownership, self._process, ledger.run).publish(
+            chain(plan.settled(), lines), summary, descriptor
+        )
         return summary
 
     def _describe_models(self, nothing_encoded: bool) -> dict[str, Any]:

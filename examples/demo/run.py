@@ -28,6 +28,7 @@ def latent_errors(folder):
 
     from stoker_worker.dataset import Dataset
 
+    torch.set_num_threads(1)  # the model is tiny, and on a busy machine threads wait on each other
     for library in (diffusers, transformers):
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()

@@ -35,9 +35,10 @@ lint: setup ## Check style, types and layers
 test: lint ## Lint, then run every test that needs no cluster
 	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
 
+# The time limit leaves fixtures out, as the first one builds the images.
 e2e: setup ## Build both images and test them on a real cluster (Linux, as root)
 	test -n "$$STOKER_E2E_KUBECONFIG$$STOKER_E2E_CLUSTER" || tools/install-tools.sh e2e
-	$(BIN)/pytest tests/e2e --verbose --durations=15 $(ARGS)
+	$(BIN)/pytest tests/e2e --verbose --durations=15 -o timeout_func_only=true $(ARGS)
 
 cluster-up: setup ## Start a local cluster to keep between test runs
 	tools/install-tools.sh e2e

@@ -16,7 +16,7 @@ from support.cluster.namespace import manifest
 from support.cluster.workloads import encode_job, pipeline, read_steps
 from support.deploy import ALERTS, dashboards, fill_in, panel_queries
 
-PHOTOS, STEPS = 400, 150
+PHOTOS, STEPS = 400, 200
 JOB_NAMES = {"stoker-fleet": ".+", "stoker-EncodeJob": "photos", "stoker-TrainJob": "painter"}
 
 

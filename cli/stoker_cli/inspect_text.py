@@ -47,7 +47,8 @@ def size(count: float) -> str:
 
 def say_list(title: str, lines: list[str], rest: str = "-o json lists them") -> None:
     if lines:
-        say(f"\n{title}")
+        say()
+        say(title)
     for line in lines[:_MAX_LINES]:
         say(f"  {line}")
     if len(lines) > _MAX_LINES:

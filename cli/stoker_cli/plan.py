@@ -54,8 +54,10 @@ def _say_plan(plan: dict[str, Any]) -> None:
     if plan["removedRows"]:
         say(f"  {plan['removedRows']:>9,}  rows to remove")
     say_overview(plan)
-    say(f"\nOutput: about {rows_and_size(plan)}")
+    say()
+    say(f"Output: about {rows_and_size(plan)}")
     if plan["estimated"]:
         say(f"Estimated from {plan['opened']:,} samples that were opened; --probe opens more.")
     if plan["refusal"]:
-        say(f"\nThe job would fail. {plan['refusal']}")
+        say()
+        say(f"The job would fail. {plan['refusal']}")

@@ -24,7 +24,7 @@ class ManifestError(ValueError):
 class _KubectlLoader(yaml.SafeLoader):
     """YAML as kubectl reads it: `1e-4` is a number, and a date is text."""
 
-    yaml_constructors: ClassVar = yaml.SafeLoader.yaml_constructors | {  # type: ignore[misc]
+    yaml_constructors: ClassVar = yaml.SafeLoader.yaml_constructors | {
         "tag:yaml.org,2002:timestamp": yaml.SafeLoader.construct_yaml_str
     }
 

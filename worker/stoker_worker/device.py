@@ -53,7 +53,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def usable_cores() -> int:
-    """The CPUs that this process may use. A container sees all of its node's, whatever its limit."""
+    """The CPUs that this process may use. A container sees its node's, whatever its limit."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = visible or 1
     for files in _CPU_LIMIT_FILES:

@@ -174,7 +174,8 @@ class _CausalConv:
             return ops.unmix_and_add(products, self._bias, residual, dtype)
         else:
             window = ops.unit_norm(torch.cat([past, x]), self._gain, conv_dtype)
-            result = sum(conv(window[t : t + len(x)]).float() for t, conv in enumerate(self._taps))
+            a, b, c = (conv(window[t : t + len(x)]).float() for t, conv in enumerate(self._taps))
+            result = a + b + c
         return ops.add(result, self._bias, residual, dtype)
 
     @cached_property

@@ -1,5 +1,8 @@
 """The functions of `portable` as Triton kernels. On a GPU their cost is their memory traffic."""
 
+# Triton takes a kernel's annotations as instructions, so only its constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from collections.abc import Sequence
 
 import torch

@@ -48,8 +48,8 @@ def scale_pixels(pixels: Tensor, dtype: torch.dtype) -> Tensor:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """One head, over the pixels of each frame."""
-    heads = (each.flatten(1, 2).unsqueeze(1) for each in (queries, keys, values))
-    return F.scaled_dot_product_attention(*heads).reshape(queries.shape)
+    q, k, v = (each.flatten(1, 2).unsqueeze(1) for each in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v).reshape(queries.shape)
 
 
 class Linear:

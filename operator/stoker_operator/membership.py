@@ -16,6 +16,7 @@ _STARTING_WAIT_SECONDS = 30
 _BLOCKED_WAIT_SECONDS = 5
 _HOLD_SECONDS = 45
 _YIELD_SECONDS = 15
+_REMINDER_SECONDS = 2
 
 
 def keep_pods(draft: Draft) -> None:
@@ -50,7 +51,7 @@ def keep_attempt(draft: Draft) -> None:
     port = draft.spec.workers.ports.rendezvous + (run.attempt - 1) % RENDEZVOUS_PORTS
     for rank, member in enumerate(run.members if run.active else []):
         pod = draft.pod_of(member)
-        if pod is None or not _awaits(pod, run.attempt):
+        if pod is None or not (_awaits(pod, run.attempt) or _needs_reminder(draft, pod)):
             continue
         handover = Handover(run.handover)
         place = Assignment(run.attempt, rank, len(run.members), run.leader_ip, port, handover)
@@ -105,6 +106,19 @@ def _is_ready(pod: Pod) -> bool:
 
 def _awaits(pod: Pod, attempt: int) -> bool:
     return pod.order is None or (isinstance(pod.order, Assignment) and pod.order.attempt < attempt)
+
+
+def _needs_reminder(draft: Draft, pod: Pod) -> bool:
+    """A kubelet can miss a change of annotations, and then looks again only after a minute."""
+    run, sighting = draft.run, draft.seen.sightings.get(pod.uid)
+    if pod.order_time is None or sighting is None or not sighting.answering:
+        return False
+    is_current = isinstance(pod.order, Assignment) and pod.order.attempt == run.attempt
+    if not is_current or sighting.report is None or sighting.report.attempt >= run.attempt:
+        return False
+    # Ever more rarely, since the agent may just be saving the last attempt.
+    waited = max(0, pod.order_time - run.attempt_time)
+    return draft.has_passed(pod.order_time + _REMINDER_SECONDS + waited / 2)
 
 
 def _has_failed(pod: Pod) -> bool:

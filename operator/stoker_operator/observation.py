@@ -44,6 +44,7 @@ class Pod:
     ip: str = ""
     port: int = 0
     order: Assignment | Dismissal | None = None
+    order_time: float | None = None  # when it was last sent, if an order can go unnoticed
     problem: Problem | None = None  # why it does not start, or why it exited
     disruption: str | None = None  # what the cluster did to it, through no fault of the job's
     deletion_deadline: float | None = None

@@ -49,6 +49,23 @@ def test_a_new_image_replaces_the_pods_and_more_steps_only_the_processes():
     assert first[0] not in world.pods
 
 
+def test_an_assignment_is_sent_again_until_the_agent_takes_it_up():
+    world = World(make_job(workers={"nodes": 2}))
+    world.run()
+    quick, deaf = world.members
+    world.slow.add(deaf)
+    world.report(quick, Outcome.CRASHED)
+    started = world.now
+
+    def last_sent():
+        return [world.pods[name].order_time - started for name in (quick, deaf)]
+
+    assert (world.run(3).run.attempt, last_sent()) == (2, [0, 2])
+    world.slow.clear()
+    world.run(100)
+    assert last_sent() == [0, 2]
+
+
 def test_two_jobs_with_half_their_nodes_each_do_not_hold_them_for_ever():
     worlds = [World(make_job(name=name, workers={"nodes": 4}), room=2) for name in "ab"]
     for world in worlds:

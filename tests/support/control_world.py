@@ -175,7 +175,7 @@ class World:
     def _apply_to_pod(self, pod, action):
         match action:
             case Order(_, order):
-                self.change(pod.name, order=order)
+                self.change(pod.name, order=order, order_time=self.now)
                 if isinstance(order, Assignment):
                     self.places.setdefault((order.attempt, order.node_rank), set()).add(pod.uid)
             case HaltPod():

@@ -20,9 +20,10 @@ def summarise(pod: Object) -> Pod:
     metadata, status = pod["metadata"], pod.get("status", {})
     annotations, state = metadata.get("annotations", {}), _state(pod)
     deadline, ended = metadata.get("deletionTimestamp"), _termination(pod) or {}
-    order = None
+    order = order_time = None
     with suppress(ValueError):
         order = _ORDER.validate_json(annotations.get(labels.ORDER_ANNOTATION, ""))
+        order_time = float(annotations.get(labels.ORDER_TIME_ANNOTATION, ""))
     return Pod(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -32,6 +33,7 @@ def summarise(pod: Object) -> Pod:
         ip=status.get("podIP", ""),
         port=_port(pod),
         order=order,
+        order_time=order_time,
         problem=_exit_problem(pod) if state is State.EXITED else _start_problem(pod),
         disruption=_disruption(pod),
         deletion_deadline=unix_time(deadline) if deadline else None,

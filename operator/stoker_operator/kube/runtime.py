@@ -112,7 +112,10 @@ class KubeRuntime:
             case CreatePods(names):
                 await self._create_pods(job, status, names)
             case Order(pod, order):
-                annotations = {labels.ORDER_ANNOTATION: json.dumps(asdict(order))}
+                annotations = {
+                    labels.ORDER_ANNOTATION: json.dumps(asdict(order)),
+                    labels.ORDER_TIME_ANNOTATION: f"{time.time():.1f}",
+                }
                 if isinstance(order, Assignment):
                     annotations[labels.JOB_ANNOTATION] = datasets.job_file(job, status.run)
                 await self._patch_pod(job, pod, {"annotations": annotations})

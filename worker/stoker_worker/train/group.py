@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -35,6 +36,9 @@ class Group:
     def connect(self) -> None:
         if self.size == 1:
             return
+        # torch's own retries back off, to a minute apart when the leader is late.
+        while not self.process.is_leader and not _leader_listens():
+            self.process.pause(0.05)
         # In a thread, so that a request to stop is heard while a peer is still missing.
         connecting = ThreadPoolExecutor(1).submit(self._connect)
         while wait([connecting], timeout=0.2).not_done:
@@ -122,6 +126,14 @@ def nccl_transports(nccl_log: str) -> str:
     channels = re.findall(r" via (\w+(?:/\S+)?)", nccl_log)
     names = {re.sub(r"/\d+(\(\d+\))?", "", channel) for channel in channels}
     return ", ".join(sorted(names or re.findall(r"Using network (.+)", nccl_log))) or "unknown"
+
+
+def _leader_listens() -> bool:
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    with suppress(OSError), socket.create_connection(address, timeout=1) as probe:
+        # With no listener, a loopback socket can be given the very port that it calls.
+        return probe.getsockname() != probe.getpeername()
+    return False
 
 
 def _capture_nccl_log() -> Path | None:

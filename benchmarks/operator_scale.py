@@ -162,7 +162,7 @@ async def fleet(api, options, operator):
     world = Fleet(api, pods)
     application = web.Application()
     application.add_routes([web.get("/report", world.report), web.get("/metrics", world.metrics)])
-    server = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    server = web.AppRunner(application, access_log=None, handler_cancellation=True)
     await server.setup()
     await web.TCPSite(server, "127.0.0.1", AGENT_PORT, backlog=4096).start()
     kubelets = [asyncio.create_task(world.start_pods()) for _ in range(8)]
@@ -197,6 +197,7 @@ async def fleet(api, options, operator):
     operator.kill()
     for kubelet in kubelets:
         kubelet.cancel()
+    await asyncio.sleep(2)  # for the waiting requests to see their connections close
     await server.cleanup()
 
 

@@ -49,6 +49,7 @@ def test_plan_foretells_the_run(wan, tmp_path, passes):
     assert [plan[n] for n in ("samples", "encode", "reuse", "skipped", "failed")] == [6, 3, 0, 2, 1]
     text = stoker("plan", path)
     assert all(part in text for part in ("128x128, 9 frames", "too short", "missing caption"))
+    assert "\n\nOutput: about" in text
     assert "\x1b" not in text + stoker("plan", path, "--probe", 2)
 
     encode(spec)

@@ -28,6 +28,8 @@ FILES = {
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "/owner/busy" in self.path:
+            return self.reply(503, b"")
         if "/owner/model" not in self.path:
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         if self.path.startswith("/api/"):
@@ -134,6 +136,11 @@ def test_without_the_hub_the_cache_serves(server, monkeypatch):
     assert offline.weights_digest() == online.weights_digest()
     with pytest.raises(BadInput, match="cannot be reached"):
         Hub().locate("owner/other")
+
+
+def test_a_busy_hub_is_not_the_users_fault(server):
+    with pytest.raises(OSError, match="503"):
+        Hub().locate("owner/busy")
 
 
 def test_a_gated_model_asks_for_a_token(server):

@@ -192,6 +192,8 @@ def _cached(name: str, repository: str, revision: str | None, cause: Exception) 
         snapshots = cache.local_path("snapshots").glob("*")
         revision = max(snapshots, key=lambda path: path.stat().st_mtime, default=Path("-")).name
     files = dict.fromkeys(entry.key for entry in cache.child(f"snapshots/{revision}").list())
+    if not files and isinstance(cause, errors.HfHubHTTPError):
+        raise cause  # the hub is busy or down, which a retry can outlast
     if not files:
         raise BadInput(
             "ModelNotFound",

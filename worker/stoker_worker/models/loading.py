@@ -31,7 +31,7 @@ def load_pretrained(
     such as the other half of a CLIP. `options` go to `from_pretrained`.
     """
     folder = source.fetch_weights()
-    _silence_progress_bars()
+    _silence_transformers()
     if model_class.__module__.startswith("diffusers"):
         options["torch_dtype"] = dtype
     else:
@@ -130,7 +130,9 @@ def _explaining_damage(name: str) -> Iterator[None]:
         raise BadInput("ModelInvalid", f"{name} cannot be loaded: {cause}") from error
 
 
-def _silence_progress_bars() -> None:
+def _silence_transformers() -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
+    # It lists keys that we check ourselves, and advises a T5 setting that changes nothing.
+    logging.set_verbosity_error()

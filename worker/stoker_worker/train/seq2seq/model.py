@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
@@ -69,8 +68,6 @@ class Pretrained:
             (folder / "config.json").write_text(text + "\n")
 
     def _load(self, **settings: Any) -> Any:
-        # It advises a setting that changes nothing, and lists keys that we check ourselves.
-        transformers.logging.set_verbosity_error()
         trusted = self._spec.trust_remote_code
         model = load_pretrained(
             AutoModelForSeq2SeqLM, self._source, trust_remote_code=trusted, **settings

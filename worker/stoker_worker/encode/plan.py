@@ -160,7 +160,8 @@ def shard_sizes(samples: int, workers: int, sample_bytes: int) -> list[int]:
     largest = min(_SHARD_SAMPLES, _SHARD_BYTES // sample_bytes, math.ceil(samples / 16))
     sizes = []
     while samples:
-        share = samples if workers == 1 else samples // (8 * workers)
+        # A worker holds two shards at once, and must finish both in time at a tenth of the pace.
+        share = samples if workers == 1 else samples // (20 * workers)
         sizes.append(max(1, min(largest, share)))
         samples -= sizes[-1]
     return sizes

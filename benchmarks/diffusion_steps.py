@@ -20,7 +20,7 @@ from PIL import Image
 
 from common import interleaved, print_comparison
 from diffusion_setup import architecture, encode_dataset, random_denoisers, save_encoders
-from stoker_worker.train import run
+from stoker_worker.device import tune_cpu
 from stoker_worker.train.diffusion import data, placement
 from stoker_worker.train.step import Stepper, Votes
 from support.diffusion import build_task
@@ -145,7 +145,7 @@ def main(options, folder):
         "gradientCheckpointing": options.checkpointing,
     }
     if options.device == "cpu":
-        run._tune_cpu()  # a process-wide setting, so the plain loops gain from it too
+        tune_cpu()  # a process-wide setting, so the plain loops gain from it too
     with (
         random_denoisers(),
         mock.patch.object(data, "_KEPT_BYTES", 0),

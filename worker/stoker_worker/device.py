@@ -1,7 +1,9 @@
 """The device that a process computes on, and its share of the node's CPUs."""
 
+import ctypes
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from stoker_api.protocol import BadInput
 from stoker_api.workers import Workers
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_LIMIT_FILES = [
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
@@ -34,6 +37,15 @@ def select_device(workers: Workers, local_rank: int) -> torch.device:
     device = torch.device("cuda", local_rank % wanted)
     torch.cuda.set_device(device)
     return device
+
+
+def tune_cpu() -> None:
+    torch.set_flush_denormal(True)  # a softmax is full of them, and each slows arithmetic down
+    # glibc hands each large tensor back to the kernel, which then zeroes it again for the next.
+    with suppress(OSError, AttributeError):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:

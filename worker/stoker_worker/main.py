@@ -13,7 +13,7 @@ import torch
 from stoker_agent.reporting import Reporter
 from stoker_api.jobs import KINDS, EncodeJob, Job
 from stoker_api.protocol import ATTEMPT_ENV, JOB_DIR_ENV, JOB_FILE, BadInput, ExitCode, Interrupted
-from stoker_worker.device import select_device, usable_cores
+from stoker_worker.device import select_device, tune_cpu, usable_cores
 from stoker_worker.process import Process
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,8 @@ def _this_process(job: Job, stop: threading.Event, reporter: Reporter) -> Proces
 
 
 def _run(job: Job, process: Process) -> None:
+    if process.device.type == "cpu":
+        tune_cpu()
     # Each kind takes seconds to import, so a process imports only its own.
     if isinstance(job, EncodeJob):
         from stoker_worker.encode.run import run as encode

@@ -1,8 +1,7 @@
 """Runs one rank of a TrainJob."""
 
-import ctypes
 import logging
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import torch
 
@@ -21,8 +20,6 @@ from stoker_worker.train.saving import explain_full_disk
 from stoker_worker.train.task import Context, Task
 
 log = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def run(spec: TrainJobSpec, process: Process) -> None:
@@ -51,8 +48,6 @@ def run(spec: TrainJobSpec, process: Process) -> None:
 
 def _train(context: Context) -> None:
     process = context.process
-    if process.device.type == "cpu":
-        _tune_cpu()
     with ExitStack() as stack:
         ownership = None
         if process.is_leader:
@@ -79,12 +74,3 @@ def _build_task(context: Context) -> Task:
     from stoker_worker.train.diffusion.task import DiffusionTask
 
     return DiffusionTask(context)
-
-
-def _tune_cpu() -> None:
-    torch.set_flush_denormal(True)  # a softmax is full of them, and each slows arithmetic down
-    # glibc hands each large tensor back to the kernel, which then zeroes it again, every step.
-    with suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

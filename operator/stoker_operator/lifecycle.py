@@ -98,3 +98,5 @@ def _dismiss(draft: Draft, pod: Pod, ended: float) -> None:
         draft.actions.append(Order(pod, Dismissal(succeeded, Handover(draft.run.handover))))
     elif draft.has_passed(ended + patience):
         membership.remove(draft, pod)
+    elif membership.is_time_to_repeat_order(draft, pod, ended):
+        draft.actions.append(Order(pod, pod.order))

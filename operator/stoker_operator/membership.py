@@ -95,6 +95,15 @@ def blockage(draft: Draft) -> Problem | None:
     return None
 
 
+def is_time_to_repeat_order(draft: Draft, pod: Pod, first_due: float) -> bool:
+    """A kubelet can miss a change of annotations, and then looks again only after a minute."""
+    if pod.order_time is None:
+        return False
+    # Ever more rarely, since the agent may just be saving the last attempt.
+    waited = max(0, pod.order_time - first_due)
+    return draft.has_passed(pod.order_time + _REMINDER_SECONDS + waited / 2)
+
+
 def _fewest_nodes(draft: Draft) -> int:
     workers = draft.spec.workers
     return workers.nodes if identity.kueue_queue(draft.job) else workers.min_nodes or workers.nodes
@@ -109,16 +118,13 @@ def _awaits(pod: Pod, attempt: int) -> bool:
 
 
 def _needs_reminder(draft: Draft, pod: Pod) -> bool:
-    """A kubelet can miss a change of annotations, and then looks again only after a minute."""
     run, sighting = draft.run, draft.seen.sightings.get(pod.uid)
-    if pod.order_time is None or sighting is None or not sighting.answering:
+    if sighting is None or not sighting.answering:
         return False
     is_current = isinstance(pod.order, Assignment) and pod.order.attempt == run.attempt
     if not is_current or sighting.report is None or sighting.report.attempt >= run.attempt:
         return False
-    # Ever more rarely, since the agent may just be saving the last attempt.
-    waited = max(0, pod.order_time - run.attempt_time)
-    return draft.has_passed(pod.order_time + _REMINDER_SECONDS + waited / 2)
+    return is_time_to_repeat_order(draft, pod, run.attempt_time)
 
 
 def _has_failed(pod: Pod) -> bool:

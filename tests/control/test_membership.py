@@ -66,6 +66,22 @@ def test_an_assignment_is_sent_again_until_the_agent_takes_it_up():
     assert last_sent() == [0, 2]
 
 
+def test_a_dismissal_is_sent_again_ever_more_rarely_until_the_pod_exits():
+    world = World(make_job(workers={"nodes": 2}))
+    world.run()
+    quick, deaf = world.members
+    world.slow.add(deaf)
+    world.report(quick, Outcome.SUCCEEDED)
+    ended, sent = world.now, {quick: set(), deaf: set()}
+
+    for _ in range(20):
+        world.run(1)
+        for name, times in sent.items():
+            times.add(world.pods[name].order_time - ended)
+
+    assert sent == {quick: {0}, deaf: {0, 2, 5, 9.5, 16.25}}
+
+
 def test_two_jobs_with_half_their_nodes_each_do_not_hold_them_for_ever():
     worlds = [World(make_job(name=name, workers={"nodes": 4}), room=2) for name in "ab"]
     for world in worlds:

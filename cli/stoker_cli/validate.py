@@ -1,5 +1,6 @@
 """`stoker validate`, and the manifest arguments that the other commands share with it."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,8 @@ def validate(files: Files, overrides: Overrides = None) -> None:
 
 
 def load_or_exit(files: Sequence[Path], overrides: Sequence[str] | None) -> list["Job"]:
+    # Building the models makes many objects and no garbage, so collecting would only take time.
+    gc.disable()
     from stoker_api import manifests
 
     try:
@@ -30,3 +33,6 @@ def load_or_exit(files: Sequence[Path], overrides: Sequence[str] | None) -> list
     except manifests.ManifestError as error:
         typer.echo(error, err=True)
         raise typer.Exit(1) from None
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -188,17 +188,17 @@ def _broken_rules(schema: Schema, value: Any, path: str) -> Iterator[str]:
 
 
 def _holds(rule: str, value: Any) -> bool:
-    import celpy  # slow to import, and the operator's image does without it
-
-    try:
-        return bool(_program(rule).evaluate({"self": celpy.json_to_cel(value)}))
-    except celpy.CELEvalError:
-        return False  # as on the server
+    # As on the server, a rule that ends in an error is broken.
+    return _program(rule).eval(data={"self": value}).value() is True
 
 
 @cache
 def _program(rule: str) -> Any:
-    import celpy
+    return _environment().compile(rule)
 
-    environment = celpy.Environment()
-    return environment.program(environment.compile(rule))
+
+@cache
+def _environment() -> Any:
+    from cel_expr_python import cel  # the operator's image does without it
+
+    return cel.NewEnv(variables={"self": cel.Type.DYN})

@@ -86,6 +86,7 @@ def test_a_json_list_with_other_kinds_gives_its_jobs(load):
         ("workers.volumes[0].hostPath=/x", r"spec.workers.volumes\[0\]: set exactly one"),
         ("workers.volumes[3].hostPath=/x", "out of range"),
         (f"metadata.name={'a' * 48}", "metadata.name is too long"),
+        ('custom.command=["\\ud800"]', "TrainJob 't5' is invalid"),
         ("workers.nodes", "field.path=value"),
     ],
 )
@@ -117,6 +118,14 @@ def test_an_override_reaches_the_jobs_that_have_its_field(load):
     assert {(job.spec.workers.nodes, job.spec.output.path) for job in (encode, train)} == {
         (2, "007")
     }
+
+
+def test_the_dearest_rule_stays_within_cels_budget_at_the_most_volumes(load):
+    volumes = [{"claimName": "data", "mountPath": f"/{number}"} for number in range(64)]
+    (job,) = load(TRAIN, f"workers.volumes={json.dumps(volumes)}")
+    assert len(job.spec.workers.volumes) == 64
+    with pytest.raises(ManifestError, match="mountPath"):
+        load(TRAIN, f"workers.volumes={json.dumps(volumes[:63] + volumes[:1])}")
 
 
 def test_validate_exits_by_the_verdict(tmp_path):

@@ -1,6 +1,7 @@
 """The fast encoders against diffusers' own, within the bounds that the datasets promise."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
 from stoker_worker.models import wan_vae
+from stoker_worker.models.fast import convolution
 from stoker_worker.models.image_vae import ImageEncoder
 from stoker_worker.models.wan_vae import WanEncoder
+from support.checks import relative_error
 from support.inputs import real_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -53,11 +56,6 @@ def reference(vae, pixels, dtype=torch.float32):
         return vae.encode(x).latent_dist.parameters.float()
 
 
-def error(result, expected):
-    assert result.shape == expected.shape
-    return ((result - expected).norm() / expected.norm()).item()
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("chunk_bytes", [1, 2**30])
 def test_wan_at_any_length_size_and_chunking(device, chunk_bytes, monkeypatch):
@@ -66,7 +64,18 @@ def test_wan_at_any_length_size_and_chunking(device, chunk_bytes, monkeypatch):
     encoder = WanEncoder(vae)
     for shape in [(1, 40, 24), (5, 8, 16), (13, 24, 40), (37, 16, 24), (1, 136, 256)]:
         frames = pictures(*shape, device)
-        assert error(encoder(frames), reference(vae, frames)) < 1e-4, shape
+        assert relative_error(encoder(frames), reference(vae, frames)) < 1e-4, shape
+
+
+@pytest.mark.parametrize("band_pixels", [1, 200, 10**6])
+def test_bands_of_any_height_give_the_same_clip_and_pictures(band_pixels, monkeypatch):
+    monkeypatch.setattr(convolution, "_BAND_PIXELS", band_pixels)
+    wan, images = seeded(AutoencoderKLWan, base_dim=32, dim_mult=[1, 2, 2, 2]), image_vae([32, 64])
+    draws = random.Random(band_pixels)
+    for _ in range(3):
+        frames = pictures(9, 8 * draws.randint(3, 7), 8 * draws.randint(2, 5), "cpu")
+        for vae, encoder in [(wan, WanEncoder), (images, ImageEncoder)]:
+            assert relative_error(encoder(vae)(frames), reference(vae, frames)) < 1e-4, frames.shape
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -74,10 +83,10 @@ def test_wan_at_full_size_in_both_precisions(device):
     vae = seeded(AutoencoderKLWan).to(device)
     frames = pictures(17, *((16, 32) if device == "cpu" else (240, 416)), device)
     expected = reference(vae, frames)
-    assert error(WanEncoder(vae)(frames), expected) < 1e-4
+    assert relative_error(WanEncoder(vae)(frames), expected) < 1e-4
     if device == "cuda":
-        allowed = 1.5 * error(reference(vae, frames, torch.bfloat16), expected)
-        assert error(WanEncoder(vae, torch.bfloat16)(frames), expected) < allowed
+        allowed = 1.5 * relative_error(reference(vae, frames, torch.bfloat16), expected)
+        assert relative_error(WanEncoder(vae, torch.bfloat16)(frames), expected) < allowed
 
 
 def test_wan_refuses_frames_that_it_would_drop():
@@ -93,9 +102,9 @@ def test_images_in_both_precisions(device, use_quant_conv):
     vae = image_vae(widths, use_quant_conv=use_quant_conv).to(device)
     pixels = pictures(2, *((40, 56) if device == "cpu" else (328, 520)), device)
     expected = reference(vae, pixels)
-    assert error(ImageEncoder(vae)(pixels), expected) < 1e-4
-    allowed = 1.5 * error(reference(vae, pixels, torch.bfloat16), expected)
-    assert error(ImageEncoder(vae, torch.bfloat16)(pixels), expected) < allowed
+    assert relative_error(ImageEncoder(vae)(pixels), expected) < 1e-4
+    allowed = 1.5 * relative_error(reference(vae, pixels, torch.bfloat16), expected)
+    assert relative_error(ImageEncoder(vae, torch.bfloat16)(pixels), expected) < allowed
 
 
 def test_images_on_real_weights():
@@ -104,5 +113,5 @@ def test_images_on_real_weights():
     )
     pixels = pictures(1, 96, 160, "cpu")
     result, expected = ImageEncoder(vae)(pixels), reference(vae, pixels)
-    assert error(result[:, :4], expected[:, :4]) < 1e-4
-    assert error(result[:, 4:], expected[:, 4:]) < 1e-4
+    assert relative_error(result[:, :4], expected[:, :4]) < 1e-4
+    assert relative_error(result[:, 4:], expected[:, 4:]) < 1e-4

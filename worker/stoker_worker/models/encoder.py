@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stoker_api.encoder import EncoderSpec
-from stoker_worker.device import compute_dtype
+from stoker_worker.device import compute_dtype, true_fp32
 from stoker_worker.models import vae, wan, wan_condition
 from stoker_worker.models.family import Config, Tensors
 from stoker_worker.models.hub import Hub
@@ -104,7 +104,7 @@ class Encoder:
     def load_pixels(self) -> None:
         """Load the VAE, and check its fast path against diffusers on these weights."""
         if self._pixels is None:
-            with torch.no_grad(), vae.true_fp32():
+            with torch.no_grad(), true_fp32():
                 encode = vae.checked_encoder(self._load_vae(), self._dtype, self.geometry.video)
             self._pixels = encode, self._load_features(self._dtype)
 
@@ -123,7 +123,7 @@ class Encoder:
         """
         encode, features = self._pixel_models(fp32)
         on_device = pixels.to(self.device, non_blocking=True)
-        with vae.true_fp32():
+        with true_fp32():
             latent = encode(on_device)
             if not self.geometry.video:
                 mean, log_variance = latent.chunk(2, dim=1)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker_worker.device import true_fp32
+from stoker_worker.models.fast.convolution import Conv
 from stoker_worker.models.fast.layers import (
-    Conv,
     InputConv,
     Linear,
     attend,
-    exact_inference,
     operations_for,
     scale_pixels,
     turn_over,
@@ -56,7 +56,7 @@ class ImageEncoder:
         _, height, width, _ = pixels.shape
         if height % self._multiple or width % self._multiple:
             raise ValueError(f"need sides of {self._multiple}k pixels, got {width} x {height}")
-        with exact_inference():
+        with torch.inference_mode(), true_fp32():
             x = scale_pixels(turn_over(pixels), self._dtype)
             for layer in self._layers:
                 x = layer(x)

@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -69,16 +68,6 @@ def decode(vae: Any, latent: torch.Tensor) -> torch.Tensor:
         vae.disable_tiling()
     frames = pixels if pixels.ndim == 4 else pixels[:, None]
     return ((frames.float() + 1) * 127.5).round().clamp(0, 255).byte().permute(1, 2, 3, 0).cpu()
-
-
-@contextmanager
-def true_fp32() -> Iterator[None]:
-    """cuDNN runs fp32 convolutions in TF32 by default, which is off by about 1e-3."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = before
 
 
 def _fast_encoder(vae: Any, dtype: torch.dtype, is_video: bool) -> Encode:

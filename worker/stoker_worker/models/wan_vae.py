@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stoker_worker.device import true_fp32
 from stoker_worker.models.fast import portable, winograd
+from stoker_worker.models.fast.convolution import Conv, bands
 from stoker_worker.models.fast.layers import (
-    Conv,
     InputConv,
     Linear,
     attend,
-    exact_inference,
     operations_for,
     scale_pixels,
     turn_over,
@@ -70,7 +70,7 @@ class WanEncoder:
         if length % 4 != 1 or height % self._multiple or width % self._multiple:
             shape = f"{length} frames of {width} x {height}"
             raise ValueError(f"need 1 + 4k frames with sides of {self._multiple}k, got {shape}")
-        with exact_inference():
+        with torch.inference_mode(), true_fp32():
             chunks: Iterable[Tensor] = [turn_over(frames)]
             for channels, layers in self._stages:
                 chunks = self._run_stage(iter(chunks), channels, layers)
@@ -169,6 +169,8 @@ class _CausalConv:
         if is_first:
             result = self._taps[2](ops.unit_norm(x, self._gain, conv_dtype))
         elif self._math.use_winograd and len(x) % 4 == 0:
+            if self._points[0].takes_bands(x):
+                return self._in_bands(past, x, residual)
             mixed = ops.norm_and_mix(past, x, self._gain, conv_dtype)
             products = [conv(frames) for conv, frames in zip(self._points, mixed, strict=True)]
             return ops.unmix_and_add(products, self._bias, residual, dtype)
@@ -177,6 +179,19 @@ class _CausalConv:
             a, b, c = (conv(window[t : t + len(x)]).float() for t, conv in enumerate(self._taps))
             result = a + b + c
         return ops.add(result, self._bias, residual, dtype)
+
+    def _in_bands(self, past: Tensor, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Whole frames would go through main memory at every step. A band stays in the cache."""
+        out = x.new_empty(*x.shape[:3], len(self._bias))
+        for rows, band in bands([past, x]):
+            mixed = winograd.mix(portable.unit_norm(band, self._gain, x.dtype))
+            products = x.new_empty(len(x) // 4, 6, *out[0, rows].shape)
+            for point, conv in enumerate(self._points):
+                for frame, target in zip(mixed[point], products[:, point], strict=True):
+                    conv.convolve_band(frame, target)
+            shortcut = None if residual is None else residual[:, rows]
+            out[:, rows] = portable.add(winograd.unmix(products), self._bias, shortcut, x.dtype)
+        return out
 
     @cached_property
     def _taps(self) -> list[Conv]:

@@ -29,7 +29,7 @@ def norm_and_mix(past: Tensor, x: Tensor, gain: Tensor, dtype: torch.dtype) -> T
 def unmix_and_add(
     products: Sequence[Tensor], bias: Tensor, residual: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    return add(winograd.unmix(products), bias, residual, dtype)
+    return add(winograd.unmix(torch.stack(list(products), 1)), bias, residual, dtype)
 
 
 def group_norm(x: Tensor, norm: torch.nn.GroupNorm, bias: Tensor | None, silu: bool) -> Tensor:

@@ -6,8 +6,6 @@ Here the product is a whole convolution over the other axes, so it halves the wo
 that it is applied to. The matrices interpolate at 0, 1, -1, 2, -2 and infinity.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -41,10 +39,10 @@ def mix(inputs: Tensor) -> Tensor:
     return mixed.view(6, len(groups), *inputs.shape[1:])
 
 
-def unmix(products: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
-    """Six of [groups, ...] -> [4 x groups, ...]"""
-    groups, *shape = products[0].shape
-    stacked = torch.stack(list(products), 1).view(groups, 6, -1)
+def unmix(products: Tensor, out: Tensor | None = None) -> Tensor:
+    """[groups, 6, ...] -> [4 x groups, ...]"""
+    groups, _, *shape = products.shape
+    stacked = products.view(groups, 6, -1)
     out = stacked.new_empty(4 * groups, *shape) if out is None else out
     torch.bmm(_OUTPUT.to(stacked).expand(groups, 4, 6), stacked, out=out.view(groups, 4, -1))
     return out

@@ -1,4 +1,4 @@
-"""How the commands that talk to a cluster find it: as kubectl does."""
+"""How the commands that talk to a cluster find it and its jobs: as kubectl does."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -14,6 +14,20 @@ Namespace = Annotated[
 ]
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
 Kubeconfig = Annotated[Path | None, typer.Option(help="By default $KUBECONFIG or ~/.kube/config.")]
+
+
+def kinds_and_name(reference: str) -> tuple[list[str], str]:
+    """`encjob/photos` names a job of one kind, and `photos` a job of either."""
+    from stoker_api.jobs import KINDS
+
+    given, _, name = reference.rpartition("/")
+    word = given.lower().partition(".")[0]
+    kinds = [
+        kind
+        for kind, model in KINDS.items()
+        if word in ("", kind.lower(), model.plural, model.short_name)
+    ]
+    return kinds, name
 
 
 def on_cluster(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stoker_cli.cluster import Context, Kubeconfig, Namespace, on_cluster
+from stoker_cli.cluster import Context, Kubeconfig, Namespace, kinds_and_name, on_cluster
 from stoker_cli.validate import Overrides
 
 if TYPE_CHECKING:
@@ -36,15 +36,13 @@ def rerun(
 
 
 async def _find(api: "Api", namespace: str, reference: str) -> "Object":
-    from stoker_api.jobs import KINDS
     from stoker_operator.kube.api import jobs_path
 
-    given, _, name = reference.rpartition("/")
+    kinds, name = kinds_and_name(reference)
+    query = {"fieldSelector": f"metadata.name={name}"}
     found = []
-    for kind, model in KINDS.items():
-        if given.lower().partition(".")[0] in ("", kind.lower(), model.plural, model.short_name):
-            query = {"fieldSelector": f"metadata.name={name}"}
-            found += (await api.request("GET", jobs_path(kind, namespace), query=query))["items"]
+    for kind in kinds:
+        found += (await api.request("GET", jobs_path(kind, namespace), query=query))["items"]
     if not found:
         raise OSError(f"There is no job {reference} in namespace {namespace}")
     if len(found) > 1:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stoker_cli.cluster import Context, Kubeconfig, Namespace, on_cluster
+from stoker_cli.cluster import Context, Kubeconfig, Namespace, kinds_and_name, on_cluster
 
 if TYPE_CHECKING:
     from stoker_cli.board import Board
@@ -16,7 +16,10 @@ _WATCH_SECONDS = 300
 def watch(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME]...", help="Only these jobs, until they have all ended."),
+        typer.Argument(
+            metavar="[NAME]...",
+            help="Only these jobs, until they have all ended: NAME, encjob/NAME or trjob/NAME.",
+        ),
     ] = None,
     namespace: Namespace = None,
     all_namespaces: Annotated[bool, typer.Option("--all-namespaces", "-A")] = False,
@@ -61,8 +64,8 @@ class _Watcher:
         self._versions: dict[str, str] = {}  # by collection
 
     def missing(self) -> list[str]:
-        found = {job["metadata"]["name"] for job in self.jobs.values()}
-        return [name for name in self._names if name not in found]
+        jobs = self.jobs.values()
+        return [name for name in self._names if not any(_is_named(job, name) for job in jobs)]
 
     def phases(self) -> set[str | None]:
         return {job.get("status", {}).get("phase") for job in self.jobs.values()}
@@ -105,7 +108,7 @@ class _Watcher:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _take(self, change: str, job: "Object") -> None:
-        if self._names and job["metadata"]["name"] not in self._names:
+        if self._names and not any(_is_named(job, name) for name in self._names):
             return
         if change == "DELETED":
             self.jobs.pop(job["metadata"]["uid"], None)
@@ -113,3 +116,8 @@ class _Watcher:
         else:
             self.jobs[job["metadata"]["uid"]] = job
             self._board.show(job)
+
+
+def _is_named(job: "Object", reference: str) -> bool:
+    kinds, name = kinds_and_name(reference)
+    return job["kind"] in kinds and job["metadata"]["name"] == name

@@ -19,6 +19,12 @@ spec:
       image: registry.example.com/stoker-worker:0.1.0
       command: [sleep, infinity]
       workingDir: /data
+      # The Secrets that the examples use, if they exist when this pod starts.
+      env:
+        - name: HF_TOKEN
+          valueFrom: {secretKeyRef: {name: huggingface, key: token, optional: true}}
+      envFrom:
+        - secretRef: {name: s3, optional: true}
       volumeMounts:
         - {name: data, mountPath: /data}
       securityContext:

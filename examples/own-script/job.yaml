@@ -1,5 +1,6 @@
 # A Hugging Face Trainer script on two nodes. From this folder: stoker run job.yaml
-# On a cluster, copy the folder to a volume and add it to workers.volumes.
+# On a cluster, copy the folder to own-script/ on a volume, and add to `workers`:
+#   volumes: [{claimName: datasets, mountPath: /data, subPath: own-script}]
 apiVersion: stoker.dev/v1alpha1
 kind: TrainJob
 metadata:

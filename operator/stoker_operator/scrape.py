@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_ANSWER_BYTES = 32 * 1024
 _FOLLOWER_WAIT_SECONDS = 25
-_LONGEST_INTERVAL_SECONDS = 10
+_LONGEST_INTERVAL_SECONDS = 12
 _JOBS_PER_SECOND = 50  # the status writes that progress may cause, until the longest interval
 _TIMEOUT_SECONDS = 10
 _REPORT = TypeAdapter(Report)
@@ -50,6 +49,10 @@ def parse_figures(text: str) -> Figures:
             else:
                 values[name] = sample.value
     return Figures(**values)
+
+
+def _leads(pod: Pod) -> bool:
+    return isinstance(pod.order, Assignment) and pod.order.node_rank == 0
 
 
 @dataclass
@@ -102,11 +105,14 @@ class Scraper:
         await self._session.close()
 
     async def _listen(self, key: Key, job: _Job, uid: str) -> None:
-        state, pause = "", 0.05
+        state, pause, has_waited = "", 0.05, False
         while True:
             pod, began = job.pods[uid], time.monotonic()
+            wait = self._interval(pod)
+            if state and not has_waited:  # or all of a new operator's answers fall together
+                wait, has_waited = random.randint(1, wait), True
             try:
-                report, figures = await self._ask(pod, state)
+                report, figures = await self._ask(pod, state, wait)
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 log.debug("No answer from pod %s: %r", pod.name, error)
                 self._record_silence(key, job, uid)
@@ -119,16 +125,16 @@ class Scraper:
             state, pause = report.state, 0.05
             await asyncio.sleep(began + least - time.monotonic())
 
-    async def _ask(self, pod: Pod, since: str) -> tuple[Report, Figures | None]:
-        leads = isinstance(pod.order, Assignment) and pod.order.node_rank == 0
+    def _interval(self, pod: Pod) -> int:
         interval = max(self._shortest_interval, len(self._jobs) // _JOBS_PER_SECOND)
-        wait = min(interval, _LONGEST_INTERVAL_SECONDS) if leads else _FOLLOWER_WAIT_SECONDS
-        wait = random.randint(math.ceil(0.75 * wait), wait)  # or a new operator's all fall together
+        return min(interval, _LONGEST_INTERVAL_SECONDS) if _leads(pod) else _FOLLOWER_WAIT_SECONDS
+
+    async def _ask(self, pod: Pod, since: str, wait: int) -> tuple[Report, Figures | None]:
         query = [("since", since), ("wait", str(wait)), ("pod", pod.name)]
         report = parse_report(await self._get(pod, REPORT_PATH, query, wait))
         if report.pod != pod.name:
             raise ValueError(f"its address now belongs to {report.pod!r}")
-        if not leads or report.outcome or not report.attempt:
+        if not _leads(pod) or report.outcome or not report.attempt:
             return report, None
         text = await self._get(pod, METRICS_PATH, [*_SUBSET, ("pod", pod.name)], 0)
         return report, parse_figures(text.decode())

@@ -40,6 +40,7 @@ class Api:
     def __init__(self, configuration: Configuration) -> None:
         self.server: str = configuration.host
         self._client = ApiClient(configuration)
+        self._client.user_agent = "stoker"  # our name in audit logs and in managedFields
 
     async def close(self) -> None:
         await self._client.close()

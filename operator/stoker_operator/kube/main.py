@@ -1,6 +1,7 @@
 """The operator's process: probes and metrics always, and the jobs while it leads."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -36,6 +37,10 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Each pod's request lives for seconds, which by default sets off one full collection after
+    # another, and each of those stops every job.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     with suppress(asyncio.CancelledError):
         asyncio.run(_operate(settings))
 

@@ -38,6 +38,7 @@ def as_parquet(rows):
         ("mac.csv", CSV.replace("\n", "\r")),
         ("semicolons.csv", "sep=;\nid;text\n007;café, au lait\n1.10;NA"),
         ("titled.csv", "My clips,\n,\n" + CSV.replace("1.10", ",\n\n1.10") + ",,\n"),
+        ("fenced.csv", f"```csv\n{CSV}\n```\n"),
         ("typed.csv", ' Text , ID\n "café, au lait", 007\nNA , 1.10,\n'),
         ("joined.csv", CSV.replace("1.10", "id,text\n1.10")),
         ("excel.txt", "id\ttext\r\n007\tcafé, au lait\r\n1.10\tNA\r\n".encode("utf-16")),

@@ -110,7 +110,7 @@ def _delimited(stream: BinaryIO, columns: list[str]) -> Iterator[Row]:
     # Spreadsheets quote TSV as they do CSV. Most other programs leave quotes in it as they are.
     quoted = delimiter != "\t" or _is_well_quoted(text, above)
     for line, cells in _cells(text, above, delimiter, quoted):
-        if not "".join(cells).strip():
+        if "".join(cells).strip() in ("", "```"):  # a table pasted from a chat ends with a fence
             continue
         if "".join(cells[len(header) :]).strip():
             raise _Invalid(

@@ -12,7 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stoker_agent.lend import lend
-from support.workers import free_port, wait_until
+from stoker_operator.local.pod import free_port
+from support.checks import wait_for
 
 SCRIPT = """
 import os, time
@@ -27,6 +28,9 @@ NVIDIA_SMI = "#!/bin/sh\necho '0, 97, 1024, 81920'; echo '1, [N/A], 2, 81920'\n"
 def test_it_runs_a_script_from_the_images_folder_and_serves_its_metrics(tmp_path, python):
     if not shutil.which(python) or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs {python}")
+    # The program itself, since a version manager's shim would need the variables left out below.
+    where = [python, "-c", "import sys; print(sys.executable)"]
+    python = subprocess.check_output(where, text=True).strip()
     lend(tmp_path)
     (tmp_path / "volume").mkdir()
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -65,7 +69,7 @@ def test_it_runs_a_script_from_the_images_folder_and_serves_its_metrics(tmp_path
     ) as agent:
         place = {"node_rank": 0, "node_count": 1, "leader_ip": "127.0.0.1", "leader_port": 1}
         order(attempt=1, **place, from_a_newer_operator=True)
-        wait_until(lambda: "stoker_progress_done" in get("/metrics"), timeout=60)
+        wait_for(lambda: "stoker_progress_done" in get("/metrics"), timeout=60)
         families = text_string_to_metric_families(get("/metrics"))
         values = {family.name: [one.value for one in family.samples] for family in families}
         subset = get("/metrics?name[]=stoker_train_loss")

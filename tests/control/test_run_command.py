@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from stoker_api.base import API_VERSION
-from support.workers import wait_until
+from support.checks import wait_for
 
 STOKER = str(Path(sys.executable).with_name("stoker"))
 
@@ -146,7 +146,7 @@ PATIENT = """
 
 
 def pids():
-    wait_until(Path("pids").exists)
+    wait_for(Path("pids").exists)
     return [int(pid) for pid in Path("pids").read_text().split()]
 
 
@@ -154,7 +154,7 @@ def test_workers_and_their_children_die_with_the_command():
     with start([job(PATIENT)]) as process:
         started = pids()
         process.kill()
-    wait_until(lambda: not any(map(is_alive, started)), timeout=30)
+    wait_for(lambda: not any(map(is_alive, started)), timeout=30)
 
 
 def test_a_killed_agent_is_replaced_and_leaves_no_process():

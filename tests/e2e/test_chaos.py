@@ -10,9 +10,10 @@ import time
 
 import pytest
 
+from support.checks import relative_error
 from support.cluster import faults
 from support.cluster.workloads import encode_job, read_steps, seq2seq_job
-from support.encoding import read_rows, relative_error, tensor
+from support.encoding import read_rows, tensor
 
 SEED = int(os.environ.get("STOKER_CHAOS_SEED", "0"))
 FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "0"))  # by default, one of each

@@ -5,11 +5,11 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
+from support.checks import relative_error, wait_for
 from support.cluster import faults
-from support.cluster.commands import wait_for
 from support.cluster.namespace import manifest
 from support.cluster.workloads import put_made
-from support.encoding import ffmpeg, read_rows, reference_latent, relative_error, tensor
+from support.encoding import ffmpeg, read_rows, reference_latent, tensor
 from support.inputs import real_input
 from support.pipelines import tiny_pipeline
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from stoker_api import manifests
-from support.cluster.commands import wait_for
+from support.checks import wait_for
 from support.cluster.namespace import new_namespace
 from support.deploy import REPOSITORY, shipped_manifests
 

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from support.cluster.commands import CommandError, wait_for
+from support.checks import wait_for
+from support.cluster.commands import CommandError
 from support.cluster.namespace import manifest, new_namespace
 from support.deploy import CHART, REPOSITORY
 

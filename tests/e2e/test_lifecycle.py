@@ -1,8 +1,18 @@
 import subprocess
 import sys
 
-from support.cluster.commands import wait_for
-from support.control_scripts import members, says, script_job, tell, wait_until_pods_end, working
+from support.checks import wait_for
+from support.cluster.namespace import core
+from support.cluster.obstacles import OBSTACLES, set_up_obstacles
+from support.control_scripts import (
+    in_pod,
+    members,
+    says,
+    script_job,
+    tell,
+    wait_until_pods_end,
+    working,
+)
 
 
 def stoker(namespace, *arguments):
@@ -17,47 +27,43 @@ def stoker(namespace, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
-def core(kind, name, **fields):
-    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
-
-
-def in_pod(**spec):
-    return {"podTemplate": {"spec": spec}}
-
-
 def test_whatever_keeps_a_pod_from_starting_is_in_the_status(namespace):
-    one_node = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    namespace.create(core("PersistentVolumeClaim", "one-node", spec=one_node))
-    secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "no-secret", "key": "a"}}}
-    image = [{"name": "worker", "image": "localhost/absent:1", "imagePullPolicy": "Never"}]
+    jobs = {job.name: job for job in namespace.apply(*set_up_obstacles(namespace).values())}
 
-    def volume(**source):
-        return {"volumes": [{**source, "mountPath": "/data"}]}
+    for name, (_, reason, words) in OBSTACLES.items():
+        assert says(jobs[name], reason, words)["phase"] == "Pending"
 
-    cases = {
-        "too-big": ({"gpusPerNode": 64}, "Unschedulable", "Insufficient nvidia.com/gpu"),
-        "bad-image": (in_pod(containers=image), "ErrImageNeverPull", "localhost/absent:1"),
-        "no-claim": (volume(claimName="absent"), "ClaimNotFound", "PersistentVolumeClaim absent"),
-        "no-secret": ({"env": [secret]}, "CreateContainerConfigError", '"no-secret" not found'),
-        "no-map": (volume(configMap="no-map"), "FailedMount", '"no-map" not found'),
-        "one-node": (
-            volume(claimName="one-node") | {"nodes": 2},
-            "SingleNodeClaim",
-            "ReadWriteOnce",
-        ),
-        "as-root": ({"securityContext": {"runAsUser": 0}}, "PodRefused", "violates PodSecurity"),
-        "mistyped": (in_pod(nodeSelectr={"a": "b"}), "PodRefused", "nodeSelectr"),
-        "malformed": (in_pod(containers=[{"image": "a"}]), "InvalidSpec", "needs a name"),
-    }
-    jobs = namespace.apply(*(script_job(name, "", case[0]) for name, case in cases.items()))
-
-    for job, (_, reason, words) in zip(jobs, cases.values(), strict=True):
-        assert says(job, reason, words)["phase"] == "Pending"
-
-    jobs[0].patch(workers={"gpusPerNode": 0})
+    jobs["too-big"].patch(workers={"gpusPerNode": 0})
     namespace.create(core("Secret", "no-secret", stringData={"a": "b"}))
-    for mended in (jobs[0], jobs[3]):
-        assert mended.wait_for_phase("Succeeded")["restarts"] == 0
+    for mended in ("too-big", "no-secret"):
+        assert jobs[mended].wait_for_phase("Succeeded")["restarts"] == 0
+
+
+def test_two_jobs_that_each_got_half_their_nodes_both_finish(namespace, local):
+    def open_gates(job, most=None):
+        gated = [pod for pod in job.pods() if pod["spec"].get("schedulingGates")]
+        for pod in gated[:most]:
+            patch = ("--type=merge", "--patch", '{"spec": {"schedulingGates": null}}')
+            namespace.kubectl("patch", "pod", pod["metadata"]["name"], *patch)
+        return gated
+
+    def are_done():
+        for job in jobs:
+            open_gates(job)
+        return all(job.status()["phase"] == "Succeeded" for job in jobs)
+
+    # The cluster has two GPUs, and the gates let the test hand one to each job.
+    workers = {"nodes": 2, "gpusPerNode": 1} | in_pod(schedulingGates=[{"name": "test/turn"}])
+    jobs = namespace.apply(*(script_job(f"half-{name}", "", workers) for name in "ab"))
+    for job in jobs:
+        wait_for(lambda job=job: open_gates(job, most=1), "a pod")
+        wait_for(lambda job=job: any("nodeName" in pod["spec"] for pod in job.pods()), "its node")
+    for job in jobs:
+        wait_for(lambda job=job: open_gates(job), "the other pod")
+        says(job, "Unschedulable", "Insufficient nvidia.com/gpu")
+
+    wait_for(are_done, "one job to yield, and both to finish", timeout=400, interval=1)
+    assert [job.status()["restarts"] for job in jobs] == [0, 0]
 
 
 def test_a_quota_holds_a_job_back_until_it_is_lifted(namespace):

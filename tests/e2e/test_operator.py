@@ -1,4 +1,4 @@
-from support.cluster.commands import wait_for
+from support.checks import wait_for
 from support.control_scripts import members, says, script_job, tell, working
 
 

@@ -1,8 +1,8 @@
 import json
 from pathlib import Path
 
-from support.cluster import workloads
-from support.cluster.namespace import manifest
+from support.cluster import images, workloads
+from support.cluster.namespace import core, manifest
 from support.control_scripts import script_job, wait_until_pods_end, working
 
 TRAINER_SCRIPT = Path(__file__).parents[2] / "examples/own-script/train.py"
@@ -35,9 +35,8 @@ def test_an_unchanged_trainer_script_shows_its_progress_on_two_nodes(namespace):
     assert (output / "checkpoint-150/rng_state_1.pth").exists()  # a second rank took part
 
 
-def test_another_image_is_lent_the_agent_and_its_secrets_stay_hidden(namespace):
-    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}}
-    namespace.create(secret | {"stringData": {"PHRASE": "open-sesame"}})
+def test_an_image_built_for_root_is_lent_the_agent_and_its_secrets_stay_hidden(namespace, local):
+    namespace.create(core("Secret", "login", stringData={"PHRASE": "open-sesame"}))
     source = (
         "import getpass, os, pathlib\n"
         "(pathlib.Path.home() / getpass.getuser()).touch()\n"
@@ -45,8 +44,7 @@ def test_another_image_is_lent_the_agent_and_its_secrets_stay_hidden(namespace):
         "raise KeyError(os.environ['PHRASE'])"
     )
     workers = {
-        "image": namespace.cluster.image("operator"),
-        "securityContext": {"runAsUser": 4321},  # whom the image does not know
+        "image": images.BASE_IMAGE,  # plain Debian, with no package of ours and no user 1000
         "envFrom": [{"secretRef": {"name": "login"}}],
     }
     job = namespace.apply(script_job("lent", source, workers, backoffLimit=0))

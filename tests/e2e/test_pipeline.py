@@ -10,8 +10,9 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 
+from support.checks import wait_for
 from support.cluster import faults, prometheus
-from support.cluster.commands import run, wait_for
+from support.cluster.commands import run
 from support.cluster.namespace import manifest
 from support.cluster.workloads import encode_job, pipeline, read_steps
 from support.deploy import ALERTS, dashboards, fill_in, panel_queries

@@ -2,7 +2,7 @@
 
 import json
 
-from support.cluster.commands import wait_for
+from support.checks import wait_for
 from support.control_scripts import members, says, script_job, working
 
 KUEUE = "kueue.x-k8s.io"

@@ -1,7 +1,7 @@
 import re
 
+from support.checks import wait_for
 from support.cluster import faults, workloads
-from support.cluster.commands import wait_for
 from support.cluster.namespace import progress
 from support.control_scripts import (
     members,
@@ -38,6 +38,21 @@ def test_a_crash_restarts_in_place_and_an_eviction_costs_one_pod_and_no_retry(na
     assert "ZeroDivisionError" in job.logs(pod_named(job, members(failed)[1]))
     events = namespace.kubectl("get", "events", f"--field-selector=involvedObject.name={job.name}")
     assert all(reason in events for reason in ("Crashed", "Evicted", "BackoffLimitExceeded"))
+
+
+def test_a_node_that_keeps_failing_is_left(namespace):
+    fails_on_its_first_node = (
+        "import os, pathlib\n"
+        "bad, node = pathlib.Path('bad-node'), os.environ['STOKER_NODE']\n"
+        "bad.exists() or bad.write_text(node)\n"
+        "assert node != bad.read_text()"
+    )
+    job = namespace.apply(script_job("moved", fails_on_its_first_node, backoffLimit=3))
+
+    done = job.wait_for_phase("Succeeded")
+    (member,) = done["run"]["members"]
+    assert member["node"] != (namespace.data / "bad-node").read_text()
+    assert done["restarts"] == 3
 
 
 def test_running_out_of_memory_is_named(namespace):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from stoker_worker.train.batches import Order
+from support.checks import wait_for
 from support.cluster import faults
-from support.cluster.commands import wait_for
 from support.cluster.namespace import manifest
 from support.cluster.workloads import put_made, read_steps
 from support.inputs import real_input, real_model

@@ -1,6 +1,6 @@
 """Own-script jobs that need no torch, so that their pods start in a moment."""
 
-from support.cluster.commands import wait_for
+from support.checks import wait_for
 from support.cluster.namespace import manifest
 
 # Counts on from where it stopped, until the file NAME.finish appears. NAME.crash names the last
@@ -30,6 +30,10 @@ def script_job(name, source=COUNTER, workers=None, **spec):
     return manifest(
         "TrainJob", name, workers, custom={"command": ["python", "-c", source, name]}, **spec
     )
+
+
+def in_pod(**spec):
+    return {"podTemplate": {"spec": spec}}
 
 
 def tell(job, what, text=""):

@@ -16,6 +16,7 @@ from stoker_api.encode import EncodeJobSpec
 from stoker_worker.encode.run import run
 from stoker_worker.process import Process
 from stoker_worker.storage import open_store
+from support.checks import relative_error
 
 
 def picture(seed, width=32, height=32):
@@ -108,11 +109,6 @@ def reference_latent(vae, pixels):
     """diffusers' posterior mean of one picture [H, W, 3] or clip [T, H, W, 3]."""
     scaled = torch.from_numpy(np.array(pixels)).float() / 127.5 - 1
     return vae.encode(scaled.movedim(-1, 0)[None]).latent_dist.mean[0]
-
-
-def relative_error(got, expected):
-    assert got.shape == expected.shape
-    return ((got - expected).norm() / expected.norm()).item()
 
 
 def assert_photos_encoded(location, ids, vae):

@@ -259,9 +259,3 @@ def pictures(count, frames, height, width, seed=0):
     coarse = torch.rand(count, 3, 2, 4, 4, generator=torch.Generator().manual_seed(seed))
     smooth = torch.nn.functional.interpolate(coarse, (frames, height, width), mode="trilinear")
     return (smooth * 255).byte().permute(0, 2, 3, 4, 1).contiguous()
-
-
-def relative_error(found, expected):
-    assert found.shape == expected.shape
-    found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
-    return float((found - expected).norm() / expected.norm())

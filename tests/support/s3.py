@@ -5,7 +5,8 @@ import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
-from support.workers import free_port, wait_until
+from stoker_operator.local.pod import free_port
+from support.checks import wait_for
 
 BUCKET = "stoker"
 _KEYS = {"accessKey": "test-access-key", "secretKey": "test-secret-key"}
@@ -32,7 +33,7 @@ def s3_server(folder):
     with (folder / "weed.log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        wait_until(lambda: server.poll() is not None or _listens(ports["s3.port"]))
+        wait_for(lambda: server.poll() is not None or _listens(ports["s3.port"]))
         assert server.poll() is None, (folder / "weed.log").read_text()
         master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
         subprocess.run(

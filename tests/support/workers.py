@@ -5,34 +5,19 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import tempfile
-import time
 import uuid
 from pathlib import Path
 
 from stoker_api import manifests
 from stoker_api.base import API_VERSION
 from stoker_api.protocol import ATTEMPT_ENV, JOB_DIR_ENV, JOB_FILE, REPORT_DIR_ENV, ExitCode
+from stoker_operator.local.pod import free_port
+from support.checks import wait_for
 
 _FAILURES = {ExitCode.CRASHED, ExitCode.BAD_INPUT}
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["support.preload"])
-
-
-def wait_until(condition, timeout=180, interval=0.05):
-    """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(interval)
-    return value
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Workers:
@@ -82,7 +67,7 @@ class Workers:
 
     def wait(self, timeout=600):
         """Every rank's exit code. As under the agent, a failed rank takes the others with it."""
-        wait_until(lambda: None not in self.codes or _FAILURES & set(self.codes), timeout)
+        wait_for(lambda: None not in self.codes or _FAILURES & set(self.codes), timeout)
         self.kill()
         return self.codes
 

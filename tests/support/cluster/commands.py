@@ -1,8 +1,7 @@
-"""Running programs, and waiting for their effects."""
+"""Running programs."""
 
 import shlex
 import subprocess
-import time
 
 
 class CommandError(Exception):
@@ -31,13 +30,3 @@ def succeeds(*command):
     except CommandError:
         return False
     return True
-
-
-def wait_for(condition, what, timeout=180, interval=0.25):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(interval)
-    return value

@@ -24,7 +24,8 @@ BUILD_TIMEOUT = 3600
 
 
 def build(layout):
-    """Builds both images and the pause image into an OCI layout. Returns their names and tag."""
+    """Builds both images, their base and a pause image into an OCI layout. Returns its entries
+    for them, and the tag."""
     # Several test runs may share buildah's storage and one kept cluster's layout.
     with open(Path(tempfile.gettempdir()) / "stoker-e2e-images.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -35,7 +36,7 @@ def build(layout):
             ids = list(pool.map(_build_stage, TARGETS))
         tag = hashlib.sha256("".join(ids).encode()).hexdigest()[:12]
         images = {f"{REGISTRY}/stoker-{t}:{tag}": id_ for t, id_ in zip(TARGETS, ids, strict=True)}
-        images[PAUSE_IMAGE] = PAUSE_IMAGE
+        images |= {name: name for name in (PAUSE_IMAGE, BASE_IMAGE)}
         for name, image in images.items():
             _export(image, name, layout)
         entries = json.loads((layout / "index.json").read_text())["manifests"]

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.checks import wait_for
 from support.cluster import cgroups, images, node
-from support.cluster.commands import CommandError, run, succeeds, wait_for
+from support.cluster.commands import CommandError, run, succeeds
 from support.cluster.control_plane import OUTAGE_FILE
 from support.cluster.layout import MODULE_PATH, NODES, module_command
 

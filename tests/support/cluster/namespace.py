@@ -12,7 +12,8 @@ from urllib3.exceptions import HTTPError
 
 from stoker_api.base import API_VERSION, GROUP, VERSION
 from stoker_api.jobs import KINDS
-from support.cluster.commands import CommandError, run, wait_for
+from support.checks import wait_for
+from support.cluster.commands import CommandError, run
 
 CLAIM = "datasets"
 MOUNT_PATH = "/data"
@@ -56,17 +57,12 @@ def new_namespace(cluster, prefix="e2e", level="restricted"):
     size = {"storage": "10Gi"}
     access = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     host_path = {"path": str(namespace.data), "type": "Directory"}
+    claim = {"volumeName": name, "resources": {"requests": size}}
     try:
         namespace.create(
-            _core("Namespace", name, labels={"pod-security.kubernetes.io/enforce": level}),
-            _core("PersistentVolume", name, **access, capacity=size, hostPath=host_path),
-            _core(
-                "PersistentVolumeClaim",
-                CLAIM,
-                **access,
-                volumeName=name,
-                resources={"requests": size},
-            ),
+            core("Namespace", name, labels={"pod-security.kubernetes.io/enforce": level}),
+            core("PersistentVolume", name, spec=access | {"capacity": size, "hostPath": host_path}),
+            core("PersistentVolumeClaim", CLAIM, spec=access | claim),
         )
         yield namespace
     finally:
@@ -76,9 +72,9 @@ def new_namespace(cluster, prefix="e2e", level="restricted"):
         shutil.rmtree(namespace.data, ignore_errors=True)
 
 
-def _core(kind, name, labels=None, **spec):
+def core(kind, name, labels=None, **fields):
     metadata = {"name": name, "labels": labels}
-    return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}
+    return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
 
 
 class Namespace:
@@ -234,7 +230,7 @@ class Job:
             return None
 
         try:
-            return wait_for(met, f"{self.reference}: {what}", timeout)[0]
+            return wait_for(met, f"{self.reference}: {what}", timeout, interval=0.25)[0]
         except TimeoutError as error:
             with suppress(Exception):
                 error.add_note(f"its status: {self.status()}")

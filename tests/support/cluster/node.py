@@ -6,8 +6,9 @@ import socket
 import sys
 from pathlib import Path
 
+from support.checks import wait_for
 from support.cluster import cgroups
-from support.cluster.commands import run, succeeds, wait_for
+from support.cluster.commands import run, succeeds
 from support.cluster.images import PAUSE_IMAGE
 from support.cluster.layout import CONTROL_PLANE, Node, module_command, spawn
 

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 import yaml
 
-from support.cluster.commands import CommandError, run, wait_for
+from stoker_operator.local.pod import free_port
+from support.checks import wait_for
+from support.cluster.commands import CommandError, run
 from support.deploy import ALERTS, REPOSITORY
-from support.workers import free_port
 
 
 class Prometheus:

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from stoker_api.protocol import BadInput
 from stoker_worker.train.diffusion import sampling
+from support.checks import relative_error
 from support.diffusion import FRAMES, HEIGHT, WIDTH, build_task, losses, sample_files, train
-from support.pipelines import KINDS, relative_error, tiny_pipeline
+from support.pipelines import KINDS, tiny_pipeline
 
 LORA = {"rank": 4, "alpha": 12}  # a scale of 3, which a careless reader would lose
 QUICKLY = {"steps": 2, "learningRate": 0.02}

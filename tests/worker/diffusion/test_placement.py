@@ -8,8 +8,9 @@ from stoker_worker.train.diffusion import placement
 from stoker_worker.train.diffusion.placement import Recompute
 from stoker_worker.train.diffusion.task import DiffusionTask
 from stoker_worker.train.task import MicroBatch
+from support.checks import relative_error
 from support.diffusion import build_task, losses, sample_files, train
-from support.pipelines import KINDS, relative_error
+from support.pipelines import KINDS
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 

@@ -9,6 +9,7 @@ import pytest
 
 from stoker_worker.dataset import Dataset
 from stoker_worker.media.geometry import bucket
+from support.checks import wait_for
 from support.diffusion import (
     history,
     losses,
@@ -18,7 +19,7 @@ from support.diffusion import (
     without_text_encoders,
 )
 from support.encoding import encode, job_spec, picture
-from support.workers import Workers, run_job, wait_until
+from support.workers import Workers, run_job
 
 # The aspect buckets of a real run that threw away every one smaller than its batch of 8.
 BUCKETS = [65, 34, 17, 8, 6, 4, 4, 3, 3, 3, 2, 2] + [1] * 11
@@ -99,7 +100,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes_without_its_text_encoder(encode
 
     run_job("TrainJob", spec("whole"), tmp_path, ranks=3)
     with Workers("TrainJob", spec("stopped"), tmp_path, ranks=3) as first:
-        wait_until(lambda: first.report().get("done") or any(first.codes), interval=0.005)
+        wait_for(lambda: first.report().get("done") or any(first.codes), interval=0.005)
         first.signal(signal.SIGTERM)
         first.wait()
     run_job(

@@ -19,6 +19,7 @@ from stoker_worker.encode.verify import problems
 from stoker_worker.models.encoder import Encoder
 from stoker_worker.storage import LocalStore
 from support import encode_faults as faults
+from support.checks import wait_for
 from support.encoding import (
     assert_photos_encoded,
     encode,
@@ -28,7 +29,7 @@ from support.encoding import (
     read_rows,
     write_photos,
 )
-from support.workers import Workers, run_job, wait_until
+from support.workers import Workers, run_job
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def assert_whole_if_complete(output):
 def attempt(job, cwd, **options):
     """As under the agent, a rank that dies takes the others with it."""
     with Workers("EncodeJob", job, cwd, uid="job", **options) as workers:
-        wait_until(lambda: any(workers.codes) or None not in workers.codes)
+        wait_for(lambda: any(workers.codes) or None not in workers.codes)
         assert set(workers.codes) <= {0, None, -signal.SIGKILL}, workers.log
         return workers if not any(workers.codes) else None
 
@@ -122,7 +123,7 @@ def test_a_frozen_worker_wakes_after_its_shard_was_taken_over(
     ids = write_photos(tmp_path / "in", 8)
     freeze = partial(faults.freeze_at, 1, method, key, tmp_path / "frozen")
     with Workers("EncodeJob", job, tmp_path, ranks=2, setup=freeze) as workers:
-        wait_until(lambda: workers.codes[0] is not None)
+        wait_for(lambda: workers.codes[0] is not None)
         assert "Taking over shard" in workers.log
         assert_whole(ids)
         workers.signal(signal.SIGCONT)
@@ -142,7 +143,7 @@ def test_a_frozen_owner_cannot_undo_its_successor(
     ids = write_photos(tmp_path / "in", 4)
     freeze = partial(faults.freeze_at, 0, method, key, tmp_path / "frozen")
     with Workers("EncodeJob", job, tmp_path, setup=freeze) as frozen:
-        wait_until((tmp_path / "frozen").exists)
+        wait_for((tmp_path / "frozen").exists)
         (tmp_path / "in" / ids.pop()).unlink()
         ids += write_photos(tmp_path / "in", 2, start=4)
         assert encode(job) == {"reused": 3, "written": 2}
@@ -154,7 +155,7 @@ def test_a_frozen_owner_cannot_undo_its_successor(
 def test_two_jobs_cannot_write_one_output(job, tmp_path):
     write_photos(tmp_path / "in", 2)
     with Workers("EncodeJob", job, tmp_path, setup=partial(faults.take_seconds, [600])) as first:
-        wait_until(lambda: first.report().get("total"))
+        wait_for(lambda: first.report().get("total"))
         with pytest.raises(BadInput, match=f"Another job .*{first.uid}"):
             encode(job)
 
@@ -162,7 +163,7 @@ def test_two_jobs_cannot_write_one_output(job, tmp_path):
 def test_sigterm_keeps_every_finished_sample(job, tmp_path, assert_whole):
     ids = write_photos(tmp_path / "in", 80)
     with Workers("EncodeJob", job, tmp_path, setup=partial(faults.take_seconds, [0.1])) as workers:
-        wait_until(lambda: workers.report().get("done"))
+        wait_for(lambda: workers.report().get("done"))
         workers.signal(signal.SIGTERM)
         assert workers.wait() == [ExitCode.INTERRUPTED], workers.log
     worked = workers.report()["worked"]

@@ -24,9 +24,9 @@ from stoker_worker.media.pixels import map_pixels
 from stoker_worker.media.pool import DecoderDied, DecoderPool
 from stoker_worker.media.recipe import Framing, Request, Skipped, Timing, Unusable
 from stoker_worker.media.source_file import SourceFile
+from support.checks import wait_for
 from support.encoding import ffmpeg, frame_numbers, picture, write_video
 from support.inputs import real_input
-from support.workers import wait_until
 
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg command")
 
@@ -339,11 +339,11 @@ def decoder_processes(parent=None):
 def test_a_decoder_that_hangs_or_crashes_is_replaced(tmp_path, number, error, message):
     write_video(tmp_path / "clip.mp4", 10)
     asked = request(tmp_path / "clip.mp4", window="chunk")
-    wait_until(lambda: not decoder_processes())
+    wait_for(lambda: not decoder_processes())
     with DecoderPool(2) as decoders:
         with pytest.raises(error, match=message):
             decoders.decode(asked, lambda *_: decoder_processes()[0].send_signal(number))
-        wait_until(lambda: not decoder_processes())
+        wait_for(lambda: not decoder_processes())
         found = []
         decoders.decode(asked, lambda _, pixels: found.extend(frame_numbers(pixels)))
         assert found == list(range(10))
@@ -356,7 +356,7 @@ def test_a_stuck_decoder_dies_with_its_worker(tmp_path):
         "from stoker_worker.media.pool import DecoderPool; DecoderPool(600).hash('pipe.mp4', [])"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as worker:
-        (decoder,) = wait_until(lambda: decoder_processes(worker.pid))
-        wait_until(lambda: decoder.num_threads() > 1 and decoder.status() == psutil.STATUS_SLEEPING)
+        (decoder,) = wait_for(lambda: decoder_processes(worker.pid))
+        wait_for(lambda: decoder.num_threads() > 1 and decoder.status() == psutil.STATUS_SLEEPING)
         worker.kill()
-    wait_until(lambda: not decoder.is_running() or decoder.status() == psutil.STATUS_ZOMBIE)
+    wait_for(lambda: not decoder.is_running() or decoder.status() == psutil.STATUS_ZOMBIE)

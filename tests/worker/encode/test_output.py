@@ -13,6 +13,7 @@ from stoker_api import manifests
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Dataset
 from stoker_worker.encode import batches
+from support.checks import relative_error
 from support.encoding import (
     assert_photos_encoded,
     encode,
@@ -21,7 +22,6 @@ from support.encoding import (
     read_report,
     read_rows,
     reference_latent,
-    relative_error,
     tensor,
     write_photos,
     write_video,

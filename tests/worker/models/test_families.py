@@ -8,7 +8,8 @@ from stoker_api.encoder import EncoderSpec
 from stoker_worker.models import wan
 from stoker_worker.models.encoder import Encoder
 from stoker_worker.models.hub import Hub
-from support.pipelines import FAMILIES, pictures, relative_error, save_pipeline, tiny_pipeline
+from support.checks import relative_error
+from support.pipelines import FAMILIES, pictures, save_pipeline, tiny_pipeline
 
 CAPTIONS = ["A Lighthouse at dusk ", "", "cafÃ©  &amp;amp;\ttea", "long " * 200]
 

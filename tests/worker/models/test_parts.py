@@ -18,14 +18,9 @@ from stoker_api.protocol import BadInput
 from stoker_worker.models import vae
 from stoker_worker.models.encoder import Encoder
 from stoker_worker.models.hub import Hub
+from support.checks import relative_error
 from support.inputs import real_model
-from support.pipelines import (
-    pictures,
-    relative_error,
-    save_pipeline,
-    save_wan_originals,
-    tiny_pipeline,
-)
+from support.pipelines import pictures, save_pipeline, save_wan_originals, tiny_pipeline
 
 
 def encoder_of(**fields):

@@ -11,8 +11,9 @@ from tensorboardX.proto.event_pb2 import Event
 from stoker_api.protocol import ExitCode
 from stoker_worker.storage import open_store
 from support import train_faults as faults
+from support.checks import wait_for
 from support.seq2seq import Job, figures_of, make_pairs, save_model, save_pairs
-from support.workers import Workers, wait_until
+from support.workers import Workers
 
 EVERY_STEP = {"everySteps": 1, "keep": 2}
 
@@ -125,7 +126,7 @@ def test_training_goes_on_while_storage_is_stuck(tmp_path):
     job = Job(tmp_path, training={"steps": 50}, checkpoint=EVERY_STEP)
     hold = partial(faults.hold_checkpoints_until, tmp_path / "go")
     with Workers("TrainJob", job.spec(), tmp_path, setup=hold) as workers:
-        wait_until(lambda: workers.report().get("done") == 50)
+        wait_for(lambda: workers.report().get("done") == 50)
         assert not job.checkpoints()
         (tmp_path / "go").touch()
         assert workers.wait() == [0]
@@ -138,7 +139,7 @@ def test_the_best_weights_outlast_stuck_storage(tmp_path):
     losses = partial(faults.script_losses, {step: abs(step - 40) for step in range(51)})
     hold = partial(faults.hold_checkpoints_until, tmp_path / "go")
     with Workers("TrainJob", spec, tmp_path, setup=partial(faults.together, [losses, hold])) as run:
-        wait_until(lambda: run.report().get("done") == 50)
+        wait_for(lambda: run.report().get("done") == 50)
         (tmp_path / "go").touch()
         assert run.wait() == [0]
     assert [folder.name for folder in job.output.glob("checkpoints/best-*")] == ["best-00000040"]

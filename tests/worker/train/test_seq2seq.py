@@ -11,9 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from stoker_api.protocol import ExitCode
 from support import train_faults as faults
+from support.checks import wait_for
 from support.inputs import real_model
 from support.seq2seq import Job, load, save_pairs, tokenize
-from support.workers import Workers, wait_until
+from support.workers import Workers
 
 VALIDATION = {"validation": "dev.jsonl"}
 
@@ -64,7 +65,7 @@ def test_texts_may_be_as_long_as_the_targets_and_scoring_holds_nothing_up(tmp_pa
     spec = job.spec(evaluation={"everySteps": 3, "generate": True, "patience": 2})
     hold = partial(faults.hold_scores_until, tmp_path / "go")
     with Workers("TrainJob", spec, tmp_path, setup=hold) as workers:
-        wait_until(lambda: workers.report().get("done") == 5)
+        wait_for(lambda: workers.report().get("done") == 5)
         assert "evaluation" not in workers.report()
         (tmp_path / "go").touch()
         assert workers.wait() == [0]

@@ -14,8 +14,9 @@ import transformers
 
 import common  # noqa: F401  (it puts the tests' support on the path)
 from seq2seq import make_model, make_pairs
+from support.checks import wait_for
 from support.train_faults import slow_storage
-from support.workers import Workers, wait_until
+from support.workers import Workers
 
 CHECKPOINT_BYTES = 726e6
 SAVED = re.compile(r"Saved step (\d+) in ([\d.]+) s; training paused for ([\d.]+) s")
@@ -45,9 +46,9 @@ def main():
                 assert workers.codes == [None], workers.log
                 return len(SAVED.findall(workers.log)) >= options.saves
 
-            wait_until(lambda: workers.report().get("done") or enough())
+            wait_for(lambda: workers.report().get("done") or enough())
             started = time.monotonic()
-            wait_until(enough, timeout=3600, interval=0.5)
+            wait_for(enough, timeout=3600, interval=0.5)
             for step, took, paused in SAVED.findall(workers.log):
                 print(f"step {step}: saved in {took} s, training paused {paused} s")
             report, seconds = workers.report(), time.monotonic() - started

@@ -1,6 +1,6 @@
 """What encode_photos.py times Stoker against: diffusers behind a DataLoader, batched by bucket.
 
-usage: encode_photos_peer.py RESOLUTION DEVICE
+usage: encode_photos_peer.py FOLDER RESOLUTION DEVICE
 """
 
 import os
@@ -16,7 +16,7 @@ from diffusers import AutoencoderKL
 from PIL import Image, ImageOps
 from transformers import AutoTokenizer, T5EncoderModel
 
-resolution, device = int(sys.argv[1]), sys.argv[2]
+folder, resolution, device = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 dtype = torch.bfloat16 if device == "cuda" else torch.float32
 BATCH = 4 if device == "cuda" else 2
 
@@ -37,7 +37,7 @@ def load(paths):
 @torch.no_grad()
 def main():
     buckets = defaultdict(list)
-    for path in sorted(Path("photos").glob("*.jpg")):
+    for path in sorted(folder.glob("*.jpg")):
         buckets[bucket(path)].append(path)
     groups = [
         paths[at : at + BATCH] for paths in buckets.values() for at in range(0, len(paths), BATCH)

@@ -7,16 +7,12 @@ Every file is a hard link to one tiny picture.
 import argparse
 import json
 import os
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
-
-import common  # noqa: F401
+from common import spread
+from programs import stoker, write_job
 from stoker_worker.encode.prepare import Preparer
 from support.encoding import encode, job_spec, png
 from support.pipelines import save_pipeline
@@ -40,15 +36,12 @@ def write_source(root, samples):
             table.write(f"{number:036},{folder}/{number:036}.png,{number} {'a long scene ' * 38}\n")
 
 
-def write_job(work, samples):
+def write_inputs(work, samples):
     write_source(work / f"source-{samples}", samples)
     source = {"path": work / f"source-{samples}", "metadata": "metadata.csv", "id": "{id}"}
     model = {"path": str(work / "model"), "maxTokens": 4}
     size = {"width": 16, "height": 16}
-    spec = job_spec(model, source | {"streams": STREAMS}, work / f"encoded-{samples}", size=size)
-    job = {"apiVersion": "stoker.dev/v1alpha1", "kind": "EncodeJob", "metadata": {"name": "scale"}}
-    (work / "job.json").write_text(json.dumps(job | {"spec": spec}))
-    return spec
+    return job_spec(model, source | {"streams": STREAMS}, work / f"encoded-{samples}", size=size)
 
 
 def encode_quickly(spec):
@@ -67,57 +60,38 @@ def encode_quickly(spec):
         encode(spec | {"decoding": {"processes": 1}})
 
 
-def largest_process(root):
-    """Sampled, since the kernel's own peak starts at that of the process that forked it."""
-    with suppress(psutil.Error):
-        return max(each.memory_info().rss for each in [root, *root.children(recursive=True)])
-    return 0
-
-
-def measure(title, work, *arguments):
-    start, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        command = [sys.executable, "-m", "stoker_cli", *map(str, arguments)]
-        process = psutil.Popen(command, cwd=work, stdout=output, stderr=errors)
-        while process.poll() is None:
-            peak = max(peak, largest_process(process))
-            time.sleep(0.1)
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode:
-            sys.exit(f"{title} failed:\n{output.read()}{errors.read()}")
-        seconds = time.perf_counter() - start
-        print(
-            f"{title:44} {seconds:6.1f} s, {peak / 2**20:5.0f} MiB in its largest process",
-            flush=True,
-        )
-        return output.read()
+def measure(title, rounds, *arguments, folder):
+    runs = [stoker(*arguments, folder=folder) for _ in range(rounds)]
+    seconds, peak = [run.seconds for run in runs], max(run.peak_mib for run in runs)
+    print(f"{title:40} {spread(seconds)}, {peak:4.0f} MiB in its largest process", flush=True)
+    return runs[-1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plan", type=int, default=620_000, metavar="SAMPLES", help="0 skips it")
-    parser.add_argument("--rerun", type=int, default=62_000, metavar="SAMPLES", help="0 skips it")
+    sizes = {"type": int, "nargs": "*", "metavar": "SAMPLES"}
+    parser.add_argument("--plan", default=[62_000, 620_000], **sizes)
+    parser.add_argument("--rerun", default=[6_200, 62_000], **sizes)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         save_pipeline("pixart", work / "model")
-        if samples := arguments.plan:
-            write_job(work, samples)
-            printed = measure(
-                f"stoker plan, {samples:,} pairs", work, "plan", "job.json", "-o", "json"
-            )
-            assert json.loads(printed)[0]["encode"] == samples
-        if samples := arguments.rerun:
-            spec = write_job(work, samples)
-            encode_quickly(spec)
-            title = f"stoker run, {samples:,} pairs, unchanged"
-            printed = measure(title, work, "run", "job.json", "-o", "json")
-            assert json.loads(printed)["items"][0]["status"]["samples"]["reused"] == samples
-            for command in ("inspect", "verify"):
-                measure(
-                    f"stoker {command}, {samples:,} pairs", work, command, spec["output"]["path"]
-                )
+        for samples in sorted({*arguments.plan, *arguments.rerun}):
+            spec = write_inputs(work, samples)
+            job = write_job("EncodeJob", spec, work), "-o", "json"
+
+            def timed(command, *options, samples=samples):
+                title = f"stoker {command}, {samples:,} pairs"
+                return measure(title, arguments.rounds, command, *options, folder=work)
+
+            if samples in arguments.plan:
+                assert json.loads(timed("plan", *job).output)[0]["encode"] == samples
+            if samples in arguments.rerun:
+                encode_quickly(spec)
+                assert timed("run", *job).status["samples"]["reused"] == samples
+                for command in ("inspect", "verify"):
+                    timed(command, spec["output"]["path"])
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ from datetime import datetime
 from pathlib import Path
 
 import common  # noqa: F401
+from support.checks import wait_for
 from support.cluster import faults, workloads
-from support.cluster.commands import CommandError, wait_for
+from support.cluster.commands import CommandError
 from support.cluster.kube import open_cluster
 from support.cluster.namespace import CLAIM, MOUNT_PATH, new_namespace
 

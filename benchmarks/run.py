@@ -1,20 +1,38 @@
 """Runs every benchmark that this machine can, one after another. Each script has its own --help."""
 
 import argparse
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
+import common  # noqa: F401
+from support.cluster.local import LocalCluster
+from support.inputs import FOLDER
+
+
+def on_text(name):
+    """Real weights on real text, or else the script's made-up pairs."""
+    data = FOLDER / "text" / name
+    return f"--model google-t5/t5-small --data {shlex.quote(str(data))}" if data.exists() else ""
+
+
 GROUPS = {
     "cpu": [
         "commands.py",
-        "vae.py wan",
-        "vae.py image",
         "wan_clips.py",
         "encode_photos.py",
+        # As many validation pairs for each step as in an epoch with the whole of dev.jsonl.
+        f"seq2seq.py {on_text('disfl-qa')} --steps 40 --validation 178 --rounds 2",
+        f"seq2seq.py {on_text('scitldr')} --batch 8 --steps 12 --validation 30",
+        f"seq2seq.py {on_text('disfl-qa')} --steps 4 --validation 18 --peers",
+        f"seq2seq.py {on_text('disfl-qa')} --steps 4 --validation 18 --peers --copies 10",
         "encode_scale.py",
+        "vae.py wan",
+        "vae.py image",
         "encode_slow_worker.py",
-        "seq2seq.py",
         "checkpoint_pause.py",
         "diffusion_steps.py",
     ],
@@ -23,34 +41,44 @@ GROUPS = {
         "vae.py image --device cuda",
         "wan_clips.py --device cuda",
         "encode_photos.py --device cuda",
-        "seq2seq.py --device cuda",
+        "seq2seq.py --device cuda --peers usual tuned compiled",
         "diffusion_steps.py --device cuda --family wan --checkpointing",
         "diffusion_steps.py --device cuda --family flux --checkpointing",
         "diffusion_memory.py",
     ],
-    "cluster": ["operator_scale.py burst", "operator_scale.py fleet", "recovery.py"],
+    "cluster": [
+        "operator_scale.py burst",
+        "operator_scale.py fleet --jobs 100",
+        "operator_scale.py fleet",
+        "cluster_jobs.py",
+        "obstacles.py",
+        "recovery.py",
+    ],
 }
 
 
 def possible_groups():
-    import torch
-
-    return ["cpu", "gpu"] if torch.cuda.is_available() else ["cpu"]
+    groups = ["cpu"]
+    if torch.cuda.is_available():
+        groups.append("gpu")
+    else:
+        print("Leaving out the gpu group: CUDA finds no device")
+    try:
+        LocalCluster.check_machine()
+        groups.append("cluster")
+    except RuntimeError as error:
+        print(f"Leaving out the cluster group: {error}")
+    return groups
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only",
-        nargs="+",
-        choices=GROUPS,
-        help="by default cpu, and gpu if there is one. cluster needs what `make e2e` needs",
-    )
+    parser.add_argument("--only", nargs="+", choices=GROUPS)
     failed = []
     for group in parser.parse_args().only or possible_groups():
         for command in GROUPS[group]:
             print(f"\n== {command}", flush=True)
-            script, *options = command.split()
+            script, *options = shlex.split(command)
             if subprocess.call([sys.executable, Path(__file__).with_name(script), *options]):
                 failed.append(command)
     if failed:

@@ -8,9 +8,7 @@ pairs of made-up words.
 import argparse
 import json
 import shutil
-import sys
 import tempfile
-import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,7 @@ import numpy as np
 import torch
 import transformers
 
-from common import interleaved, print_comparison, run_quietly, stoker_run
+from programs import compare, peer, stoker_run
 from seq2seq_peer import MODES
 
 T5_SIZES = {
@@ -27,7 +25,7 @@ T5_SIZES = {
     "base": {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12},
 }
 # Steps, steps between evaluations, and validation pairs.
-DEFAULTS = {"cpu": (20, 20, 64), "cuda": (1800, 180, 224)}
+DEFAULTS = {"cpu": (20, 180, 64), "cuda": (1800, 180, 224)}
 
 
 def make_pairs(folder):
@@ -70,12 +68,13 @@ def job_spec(model, train, validation, *, device, precision, batch, steps, every
 
 
 def train(contender, spec, folder):
-    """Returns the best BLEU."""
+    """Returns the run, and its best BLEU."""
     shutil.rmtree(folder / "output", ignore_errors=True)
     if contender == "stoker":
-        return stoker_run("TrainJob", spec, folder)["best"]["value"]
-    command = [sys.executable, Path(__file__).with_name("seq2seq_peer.py"), json.dumps(spec)]
-    return json.loads(run_quietly([*command, contender], folder).splitlines()[-1])["best"]
+        run = stoker_run("TrainJob", spec, folder)
+        return run, run.status["best"]["value"]
+    run = peer("seq2seq_peer.py", json.dumps(spec), contender, folder=folder)
+    return run, json.loads(run.output.splitlines()[-1])["best"]
 
 
 def parse_arguments():
@@ -84,6 +83,7 @@ def parse_arguments():
     parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 on a GPU")
     parser.add_argument("--model", default="small", help="small or base, random; or a real model")
     parser.add_argument("--data", type=Path, help="a folder with train.jsonl and dev.jsonl")
+    parser.add_argument("--copies", type=int, default=1, help="of the training file, end to end")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--steps", type=int)
     parser.add_argument("--every", type=int, help="steps between evaluations and saves")
@@ -104,6 +104,8 @@ def main():
         data = options.data.absolute() if options.data else make_pairs(folder)
         validation = folder / "validation.jsonl"
         validation.write_text("\n".join((data / "dev.jsonl").read_text().splitlines()[:held]))
+        train_file = folder / "copies.jsonl"
+        train_file.write_text((data / "train.jsonl").read_text() * options.copies)
         model = (
             str(Path(options.model).absolute()) if Path(options.model).exists() else options.model
         )
@@ -112,7 +114,7 @@ def main():
         sizes = {"batch": options.batch, "steps": steps, "every": min(every, steps)}
         spec = job_spec(
             model,
-            data / "train.jsonl",
+            train_file,
             validation,
             device=options.device,
             precision=precision,
@@ -122,13 +124,13 @@ def main():
             spec["evaluation"]["maxNewTokens"] = 24
 
         def run(name):
-            started = time.monotonic()
-            bleu = train(name, spec, folder)
-            print(f"{name} took {time.monotonic() - started:.1f} s, to BLEU {bleu:.1f}", flush=True)
+            result, bleu = train(name, spec, folder)
+            print(f"{name} took {result.seconds:.1f} s, to BLEU {bleu:.1f}", flush=True)
+            return result
 
         contenders = {name: partial(run, name) for name in ["stoker", *options.peers]}
         title = f"{options.model} in {precision} on {options.device}: {sizes}, {held} to evaluate"
-        print_comparison(title, interleaved(contenders, options.rounds))
+        compare(title, contenders, options.rounds)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def main():
         for seed in options.seeds:
             spec = job_spec(options.model, *files, every=options.steps, seed=seed, **settings)
             with tempfile.TemporaryDirectory() as folder:
-                scores.append(train(contender, spec, Path(folder)))
+                scores.append(train(contender, spec, Path(folder))[1])
         each = ", ".join(f"{score:.2f}" for score in scores)
         print(f"{name}: {statistics.mean(scores):.2f} ({each})", flush=True)
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
-from common import interleaved, print_comparison, relative_error
+from common import interleaved, print_comparison
 from stoker_worker.device import compute_dtype
 from stoker_worker.models.image_vae import ImageEncoder
 from stoker_worker.models.wan_vae import WanEncoder
+from support.checks import relative_error
 
 # Frames or images, height, width.
 SHAPES = {

@@ -6,10 +6,7 @@ encoder is a tiny one on both sides.
 """
 
 import argparse
-import os
 import shutil
-import statistics
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -18,15 +15,15 @@ import av
 import numpy as np
 from PIL import Image
 
-from common import interleaved, print_comparison, run_quietly, stoker_run
+from programs import compare, peer, print_each_further, stoker_run
 from support.pipelines import tiny_pipeline
 from vae import full_size_vae
 
+PEERS = ["diffusers", "diffsynth", "compiled"]
 DEFAULTS = {
-    "cpu": {"shape": "17x96x160", "clips": [1, 9], "peers": ["diffusers", "diffsynth"]},
-    "cuda": {"shape": "81x480x832", "clips": [4, 28], "peers": ["diffusers", "diffsynth"]},
+    "cpu": {"shape": "17x96x160", "clips": [1, 10], "peers": PEERS[:2]},
+    "cuda": {"shape": "81x480x832", "clips": [4, 40], "peers": PEERS},
 }
-PEER_PACKAGES = ["diffsynth==2.1.12", "einops"]
 
 
 def write_video(path, frames):
@@ -63,14 +60,13 @@ def run_stoker(work, source, arguments):
         "video": {"frames": frames},
         "output": {"path": "encoded"},
     }
-    status = stoker_run("EncodeJob", spec, work)
-    assert status["samples"]["written"] == len(list((work / source).glob("*.mp4"))), status
+    run = stoker_run("EncodeJob", spec, work)
+    assert run.status["samples"]["written"] == len(list((work / source).glob("*.mp4"))), run
+    return run
 
 
-def run_peer(peer, work, source, arguments):
-    script = Path(__file__).with_name("wan_peer.py").absolute()
-    options = [arguments.shape, arguments.device, arguments.peer_packages.absolute()]
-    run_quietly([sys.executable, script, peer, source, *options], work)
+def run_peer(name, work, source, arguments):
+    return peer("wan_peer.py", name, source, arguments.shape, arguments.device, folder=work)
 
 
 def main():
@@ -78,32 +74,25 @@ def main():
     parser.add_argument("--device", choices=DEFAULTS, default="cpu")
     parser.add_argument("--shape", metavar="FRAMESxHxW")
     parser.add_argument("--clips", type=int, nargs=2, metavar=("SMALL", "LARGE"))
-    parser.add_argument("--peers", nargs="*", choices=["diffusers", "compiled", "diffsynth"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer-packages", type=Path, default=Path("build/peers"))
     parser.set_defaults(**DEFAULTS[parser.parse_args().device])
     arguments = parser.parse_args()
-    if "diffsynth" in arguments.peers and not (arguments.peer_packages / "diffsynth").exists():
-        install = ["pip", "install", "--no-deps", "--target", arguments.peer_packages]
-        run_quietly([sys.executable, "-m", *install, *PEER_PACKAGES], os.curdir)
 
     with tempfile.TemporaryDirectory() as scratch:
-        work, medians = Path(scratch), []
+        work, seconds = Path(scratch), []
         pipeline = tiny_pipeline("wan")
         pipeline.vae = full_size_vae("wan")
         pipeline.save_pretrained(work / "wan")
         write_video(work / "video.mp4", int(arguments.shape.split("x")[0]))
-        runs = {"stoker": run_stoker} | {peer: partial(run_peer, peer) for peer in arguments.peers}
+        runs = {"stoker": run_stoker} | {name: partial(run_peer, name) for name in arguments.peers}
         for clips in arguments.clips:
             source = f"clips-{clips}"
             make_folder(work / source, work / "video.mp4", clips)
             contenders = {name: partial(run, work, source, arguments) for name, run in runs.items()}
-            seconds = interleaved(contenders, arguments.rounds)
-            print_comparison(f"{clips} clips of {arguments.shape} on {arguments.device}", seconds)
-            medians.append({name: statistics.median(times) for name, times in seconds.items()})
-        more = arguments.clips[1] - arguments.clips[0]
-        each = {name: [(medians[1][name] - medians[0][name]) / more] for name in runs}
-        print_comparison("Each further clip", each)
+            title = f"{clips} clips of {arguments.shape} on {arguments.device}"
+            seconds.append(compare(title, contenders, arguments.rounds))
+        print_each_further("clip", arguments.clips, *seconds)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """What wan_clips.py times Stoker against: a careful hand-written loop, with threaded decoding.
 
-usage: wan_peer.py {diffusers,compiled,diffsynth} FOLDER FRAMESxHxW DEVICE PEER_PACKAGES
+usage: wan_peer.py {diffusers,compiled,diffsynth} FOLDER FRAMESxHxW DEVICE
 """
 
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 from transformers import AutoTokenizer, UMT5EncoderModel
 
-peer, folder, shape, device, packages = sys.argv[1:]
+peer, folder, shape, device = sys.argv[1:]
 frames, height, width = map(int, shape.split("x"))
 dtype = torch.bfloat16 if device == "cuda" else torch.float32
 
@@ -25,8 +26,8 @@ def load_vae():
     if peer == "diffsynth":
         # This module alone, since the rest of the package needs torchvision. Its weights stay
         # as initialised, which spares it the time to load them.
-        sys.path.append(packages)
-        vae = runpy.run_path(f"{packages}/diffsynth/models/wan_video_vae.py")["WanVideoVAE"]()
+        package = Path(find_spec("diffsynth").origin).parent
+        vae = runpy.run_path(str(package / "models/wan_video_vae.py"))["WanVideoVAE"]()
         vae.to(device, dtype)
         return lambda video: vae.single_encode(video, device)
     from diffusers import AutoencoderKLWan

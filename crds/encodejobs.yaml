@@ -24,31 +24,24 @@ spec:
     - name: Phase
       type: string
       jsonPath: .status.phase
-      priority: 0
     - name: Progress
       type: integer
       jsonPath: .status.progress.percent
-      priority: 0
     - name: Rate
       type: string
       jsonPath: .status.progress.rate
-      priority: 0
     - name: ETA
       type: string
       jsonPath: .status.progress.eta
-      priority: 0
     - name: Nodes
       type: integer
       jsonPath: .spec.workers.nodes
-      priority: 0
     - name: Restarts
       type: integer
       jsonPath: .status.restarts
-      priority: 0
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
-      priority: 0
     - name: Reason
       type: string
       jsonPath: .status.reason

@@ -30,6 +30,12 @@ def render() -> dict[str, str]:
     return {f"{kind.plural}.yaml": header + _dump(definition(kind)) for kind in KINDS.values()}
 
 
+def _column(name: str, type_: str, path: str, priority: int) -> dict[str, Any]:
+    # The server drops a priority of 0, and would then see a conflict in every server-side apply.
+    column: dict[str, Any] = {"name": name, "type": type_, "jsonPath": path}
+    return column | {"priority": priority} if priority else column
+
+
 def _dump(document: dict[str, Any]) -> str:
     unshared = json.loads(json.dumps(document))  # or YAML would write anchors
     return yaml.safe_dump(unshared, sort_keys=False, width=100)
@@ -41,10 +47,7 @@ def definition(kind: type[Job]) -> dict[str, Any]:
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": [
-            {"name": name, "type": type_, "jsonPath": path, "priority": priority}
-            for name, type_, path, priority in _COLUMNS
-        ],
+        "additionalPrinterColumns": [_column(*column) for column in _COLUMNS],
         "schema": {"openAPIV3Schema": schema_of(kind)},
     }
     return {

@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--shape", metavar="FRAMESxHxW")
     parser.add_argument("--clips", type=int, nargs=2, metavar=("SMALL", "LARGE"))
     parser.add_argument("--peers", nargs="*", choices=PEERS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.set_defaults(**DEFAULTS[parser.parse_args().device])
     arguments = parser.parse_args()
 

@@ -17,7 +17,8 @@ from support.encoding import read_rows, tensor
 
 SEED = int(os.environ.get("STOKER_CHAOS_SEED", "0"))
 FAULTS = int(os.environ.get("STOKER_CHAOS_FAULTS", "0"))  # by default, one of each
-PHOTOS, STEPS = 300, 300
+# A long run takes long jobs, or most of its time would go to starting new ones.
+PHOTOS = STEPS = 1500 if FAULTS else 300
 # Faults follow each other faster than a job would put up with by default.
 SETTINGS = {"workers": {"nodes": 2}, "backoffLimit": 20, "stallTimeoutSeconds": 20}
 LEADER, FOLLOWER, EITHER = [0], [1], [0, 1]
@@ -105,8 +106,8 @@ def strike(fault, ranks, subjects, draws):
         for each, attempt in zip(subjects, attempts, strict=True):
             each.job.wait_until_working(after_attempt=attempt)
     unmoved = [each for each, old in zip(subjects, attempts, strict=True) if each.attempt() == old]
-    # Encoding needs only the volume, so it may finish on a node that is cut off, with no restart.
-    excused = Encoding if fault is faults.cut_off_node else ()
+    # Encoders take over the shards of one that has gone quiet, and may finish with no restart.
+    excused = Encoding if fault in (faults.cut_off_node, faults.freeze_process) else ()
     return [each for each in unmoved if not isinstance(each, excused)]
 
 
@@ -119,7 +120,8 @@ def test_chaos_changes_no_result(namespace):
         subject.start()
 
     draws = random.Random(SEED)
-    deck = ANYWHERE + (ON_OUR_OWN_CLUSTER if namespace.cluster.local else [])
+    # As in life, a long run meets fewer faults of the cluster than of a process or a pod.
+    deck = ANYWHERE * (2 if FAULTS else 1) + (ON_OUR_OWN_CLUSTER if namespace.cluster.local else [])
     rounds = itertools.chain.from_iterable(draws.sample(deck, len(deck)) for _ in itertools.count())
     for number, (fault, ranks) in enumerate(itertools.islice(rounds, FAULTS or len(deck)), start=1):
         started, missed = time.monotonic(), subjects

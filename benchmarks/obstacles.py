@@ -21,13 +21,16 @@ def seconds_until_said(namespace, manifest, reason, words):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = range(parser.parse_args().rounds)
+    parser.add_argument("--only", nargs="+", choices=OBSTACLES, default=list(OBSTACLES))
+    options = parser.parse_args()
+    rounds = range(options.rounds)
     with open_cluster() as cluster, new_namespace(cluster, "obstacles") as namespace:
         cluster.install(namespace.name, {"watchNamespaces": [namespace.name]})
         # One job first, so that the operator's election is not timed.
         namespace.apply(script_job("first", "")).wait_for_phase("Succeeded")
-        for name, manifest in set_up_obstacles(namespace).items():
-            _, reason, words = OBSTACLES[name]
+        manifests = set_up_obstacles(namespace)
+        for name in options.only:
+            manifest, (_, reason, words) = manifests[name], OBSTACLES[name]
             times = [seconds_until_said(namespace, manifest, reason, words) for _ in rounds]
             print(f"  {name:12} {reason:28} {spread(times)}", flush=True)
 

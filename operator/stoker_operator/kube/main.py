@@ -37,8 +37,7 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # Each pod's request lives for seconds, which by default sets off one full collection after
-    # another, and each of those stops every job.
+    # Each pod's request lives long enough to count towards a full collection, which halts us.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     with suppress(asyncio.CancelledError):

@@ -1,6 +1,7 @@
 """Looks up what keeps pods from starting when their own status does not say."""
 
 import math
+import re
 import time
 
 from stoker_api.jobs import Job
@@ -12,6 +13,7 @@ from stoker_operator.observation import Problem, State
 _SLOW_START_SECONDS = 4
 _RECHECK_SECONDS = 4
 _CLAIM_SECONDS = 60
+_BARE_CODE = re.compile(r"Error: \w+")  # the kubelet's sequel to the event that names the cause
 
 
 class Obstacles:
@@ -55,7 +57,8 @@ class Obstacles:
         return problems
 
     async def _warning(self, job: Job, entry: PodEntry) -> list[Problem]:
-        """A volume that cannot be mounted shows only in the pod's events."""
+        """A volume that cannot be mounted shows only in the pod's events, and a bad image may show
+        there for some seconds before it does in the pod's status."""
         path = collection("v1", "events", job.metadata.namespace)
         query = {"fieldSelector": f"involvedObject.uid={entry.uid},type=Warning"}
         events = (await self._ask(path, query, _RECHECK_SECONDS - 1) or {})["items"]
@@ -63,6 +66,7 @@ class Obstacles:
             Problem(event["reason"], f"Pod {entry.pod.name}: {event.get('message', '')}")
             for event in events
             if event.get("reason") != "FailedScheduling"
+            and not _BARE_CODE.fullmatch(event.get("message", ""))
         ][-1:]
 
     async def _ask(self, path: str, query: Object, seconds: float) -> Object | None:

@@ -49,12 +49,17 @@ def test_a_new_image_replaces_the_pods_and_more_steps_only_the_processes():
     assert first[0] not in world.pods
 
 
-def test_an_assignment_is_sent_again_until_the_agent_takes_it_up():
+def ended_beside_a_deaf_pod(outcome):
     world = World(make_job(workers={"nodes": 2}))
     world.run()
     quick, deaf = world.members
     world.slow.add(deaf)
-    world.report(quick, Outcome.CRASHED)
+    world.report(quick, outcome)
+    return world, quick, deaf
+
+
+def test_an_assignment_is_sent_again_until_the_agent_takes_it_up():
+    world, quick, deaf = ended_beside_a_deaf_pod(Outcome.CRASHED)
     started = world.now
 
     def last_sent():
@@ -67,11 +72,7 @@ def test_an_assignment_is_sent_again_until_the_agent_takes_it_up():
 
 
 def test_a_dismissal_is_sent_again_ever_more_rarely_until_the_pod_exits():
-    world = World(make_job(workers={"nodes": 2}))
-    world.run()
-    quick, deaf = world.members
-    world.slow.add(deaf)
-    world.report(quick, Outcome.SUCCEEDED)
+    world, quick, deaf = ended_beside_a_deaf_pod(Outcome.SUCCEEDED)
     ended, sent = world.now, {quick: set(), deaf: set()}
 
     for _ in range(20):

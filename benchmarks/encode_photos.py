@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from programs import compare, peer, print_each_further, stoker_run
+from programs import compare_at_two_sizes, peer, stoker_run
 from support.pipelines import tiny_pipeline
 from vae import full_size_vae
 
@@ -74,20 +74,19 @@ def main():
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        work, seconds = Path(scratch), []
+        work = Path(scratch)
         pipeline = tiny_pipeline("pixart")
         pipeline.vae = full_size_vae("image")
         pipeline.save_pretrained(work / "model")
-        for photos in arguments.photos:
+
+        def contenders(photos):
             source = f"photos-{photos}"
             make_folder(work / source, photos)
-            contenders = {
-                name: partial(encode, name, work, source, arguments)
-                for name in ("stoker", "diffusers")
-            }
-            title = f"{photos} photos of 12 and 24 MP at {arguments.resolution}"
-            seconds.append(compare(f"{title} on {arguments.device}", contenders, arguments.rounds))
-        print_each_further("photo", arguments.photos, *seconds)
+            names = "stoker", "diffusers"
+            return {name: partial(encode, name, work, source, arguments) for name in names}
+
+        what = f"photo of 12 or 24 MP at {arguments.resolution} on {arguments.device}"
+        compare_at_two_sizes(what, arguments.photos, contenders, arguments.rounds)
 
 
 if __name__ == "__main__":

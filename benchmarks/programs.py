@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +22,7 @@ _PEER_ENVIRONMENT = HERE.parent / "build/peer-environment"
 # Without its dependencies: they include torchvision, which its VAE does not need.
 _DIFFSYNTH = "diffsynth==2.1.12"
 _SAMPLE_SECONDS = 0.25
+_HEAVY_LOAD = 0.9
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Run:
     output: str
     seconds: float
     peak_mib: float  # of its largest process
+    gpu_busy: float | None  # a share of the time from its first heavy work to its last
 
     @property
     def status(self):
@@ -39,14 +43,18 @@ def run(command, folder):
     start, peak, printed = time.perf_counter(), 0, None
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     process = psutil.Popen(list(map(str, command)), cwd=folder, **pipes)
-    while printed is None:
-        try:
-            printed = process.communicate(timeout=_SAMPLE_SECONDS)
-        except subprocess.TimeoutExpired:
-            peak = max(peak, _largest_process(process))
+    with _gpu_loads() as loads:
+        while printed is None:
+            try:
+                printed = process.communicate(timeout=_SAMPLE_SECONDS)
+            except subprocess.TimeoutExpired:
+                peak = max(peak, _largest_process(process))
+        seconds = time.perf_counter() - start
     if process.returncode:
         sys.exit(f"{command} failed:\n{printed[0][-2000:]}{printed[1][-4000:]}")
-    return Run(printed[0], time.perf_counter() - start, peak / 2**20)
+    heavy = [at for at, load in enumerate(loads) if load >= _HEAVY_LOAD]
+    busy = statistics.mean(loads[heavy[0] : heavy[-1] + 1]) if heavy else None
+    return Run(printed[0], seconds, peak / 2**20, busy)
 
 
 def stoker(*arguments, folder):
@@ -77,11 +85,15 @@ def compare(title, contenders, rounds):
     print_comparison(title, seconds)
     peaks = (f"{name} {max(each.peak_mib for each in own):.0f}" for name, own in runs.items())
     print(f"  MiB in the largest process: {', '.join(peaks)}", flush=True)
+    for name, own in runs.items():
+        if shares := [f"{each.gpu_busy:.1%}" for each in own if each.gpu_busy]:
+            print(f"  {name} kept the GPU busy: {', '.join(shares)}", flush=True)
     return seconds
 
 
-def print_each_further(what, sizes, small, large):
-    """The difference between two sizes' runs, which leaves start-up out."""
+def compare_at_two_sizes(what, sizes, contenders_at, rounds):
+    """The difference between the two sizes' runs leaves start-up out."""
+    small, large = (compare(f"{size} x {what}", contenders_at(size), rounds) for size in sizes)
     more = sizes[1] - sizes[0]
     each = {
         name: [(b - a) / more for a, b in zip(small[name], large[name], strict=True)]
@@ -104,6 +116,22 @@ def _peer_python():
         run([python, "-m", "pip", "install", "--no-deps", _DIFFSYNTH], HERE)
         record.write_text(wanted)
     return python
+
+
+@contextmanager
+def _gpu_loads():
+    """A list that, afterwards, holds the first GPU's load ten times a second."""
+    loads = []
+    if not shutil.which("nvidia-smi"):
+        yield loads
+        return
+    query = "--query-gpu=utilization.gpu --format=csv,noheader,nounits --id=0 --loop-ms=100"
+    with subprocess.Popen(["nvidia-smi", *query.split()], stdout=subprocess.PIPE) as watcher:
+        try:
+            yield loads
+        finally:
+            watcher.terminate()
+        loads += [int(percent) / 100 for percent in watcher.stdout]
 
 
 def _largest_process(root):

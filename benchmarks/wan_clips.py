@@ -15,7 +15,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from programs import compare, peer, print_each_further, stoker_run
+from programs import compare_at_two_sizes, peer, stoker_run
 from support.pipelines import tiny_pipeline
 from vae import full_size_vae
 
@@ -80,19 +80,20 @@ def main():
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        work, seconds = Path(scratch), []
+        work = Path(scratch)
         pipeline = tiny_pipeline("wan")
         pipeline.vae = full_size_vae("wan")
         pipeline.save_pretrained(work / "wan")
         write_video(work / "video.mp4", int(arguments.shape.split("x")[0]))
         runs = {"stoker": run_stoker} | {name: partial(run_peer, name) for name in arguments.peers}
-        for clips in arguments.clips:
+
+        def contenders(clips):
             source = f"clips-{clips}"
             make_folder(work / source, work / "video.mp4", clips)
-            contenders = {name: partial(run, work, source, arguments) for name, run in runs.items()}
-            title = f"{clips} clips of {arguments.shape} on {arguments.device}"
-            seconds.append(compare(title, contenders, arguments.rounds))
-        print_each_further("clip", arguments.clips, *seconds)
+            return {name: partial(run, work, source, arguments) for name, run in runs.items()}
+
+        what = f"clip of {arguments.shape} on {arguments.device}"
+        compare_at_two_sizes(what, arguments.clips, contenders, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Imported by the forkserver alone, to import what every later process needs."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -14,3 +15,10 @@ for module in os.environ.get(PRELOAD_ENV, "").split():
         importlib.import_module(module)
 gc.freeze()
 gc.enable()
+
+
+@atexit.register
+def _skip_the_teardown(forkserver: int = os.getpid()) -> None:
+    """Unloading torch takes half a second, for which `stoker run` would wait."""
+    if os.getpid() == forkserver:
+        os._exit(0)

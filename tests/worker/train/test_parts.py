@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stoker_api import manifests
 from stoker_api.base import API_VERSION
 from stoker_api.train import Training
-from stoker_worker.train import kernels
+from stoker_worker.train import kernels, sparse_relu
 from stoker_worker.train.batches import Order, deal
 from stoker_worker.train.group import nccl_transports
 from stoker_worker.train.optim import learning_rate
@@ -113,6 +113,44 @@ def test_dropout_drops_at_its_rate_and_keeps_the_mean(dtype):
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=2e-3)
     assert first.float().mean() == pytest.approx(1, abs=4e-3)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=1e-3)
+
+
+def feed_forward_parts(count, neurons, active, seed):
+    """Rows, and two layers between which about the share `active` of values is positive."""
+    torch.manual_seed(seed)
+    first, second = torch.nn.Linear(8, neurons, False), torch.nn.Linear(neurons, 8, False)
+    rows = F.pad(torch.randn(count, 7), (1, 0), value=1)
+    with torch.no_grad():
+        first.weight[:, 0] -= first(rows).quantile(1 - active) + 1e-3
+    return rows.requires_grad_(), first, second
+
+
+@given(
+    st.integers(1, 40),
+    st.sampled_from([1, 17, 256, 300]),
+    st.sampled_from([0, 0.02, 0.1, 0.5]),
+    st.sets(st.sampled_from([0, 1, 2]), min_size=1),
+    st.integers(0, 99),
+)
+def test_skipping_zeros_gives_the_dense_results(count, neurons, active, trained, seed):
+    rows, first, second = feed_forward_parts(count, neurons, active, seed)
+    inputs = [rows, first.weight, second.weight]
+    for at, each in enumerate(inputs):
+        each.requires_grad_(at in trained)
+    wanted = [inputs[at] for at in trained]
+    ours = sparse_relu.feed_forward(rows, first, torch.nn.Identity(), second)
+    theirs = second(first(rows).relu())
+    torch.testing.assert_close(ours, theirs)
+    upstream = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(result, wanted, upstream) for result in (ours, theirs))
+    torch.testing.assert_close(*gradients)
+
+
+def test_skipping_zeros_drops_values_and_hides_no_nan():
+    rows, first, second = feed_forward_parts(40, 300, 0.05, seed=0)
+    assert not sparse_relu.feed_forward(rows, first, torch.nn.Dropout(1), second).any()
+    first.weight.data[7, 3] = torch.nan
+    assert sparse_relu.feed_forward(rows, first, torch.nn.Identity(), second).isnan().all()
 
 
 def test_nccl_transports_are_read_from_its_log():

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from stoker_worker.train import sparse_relu
 
 # Takes a stock attention module and its input, and returns the heads' outputs side by side.
 Attend = Callable[[Any, Tensor], Tensor]
+
+_MANY_ROWS = 128
 
 
 def run_block(block: Any, hidden: Tensor, own: Attend, cross: Attend | None = None) -> Tensor:
@@ -50,8 +54,17 @@ def _compute_dtype(tensor: Tensor) -> torch.dtype:
 
 def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
     gated = hasattr(layer, "wi_0")
+    if not gated and _can_skip_zeros(layer, hidden):
+        return sparse_relu.feed_forward(hidden, layer.wi, layer.dropout, layer.wo)
     inner = (layer.wi_0 if gated else layer.wi)(hidden)
     # transformers spells this activation out in eight operations.
     is_tanh_gelu = type(layer.act).__name__ == "NewGELUActivation"
     inner = F.gelu(inner, approximate="tanh") if is_tanh_gelu else layer.act(inner)
     return layer.wo(layer.dropout(inner * layer.wi_1(hidden) if gated else inner))
+
+
+def _can_skip_zeros(layer: Any, hidden: Tensor) -> bool:
+    """A layer with a LoRA is no `nn.Linear`. Generation has too few rows to repay the set-up."""
+    plain = isinstance(layer.wi, nn.Linear) and isinstance(layer.wo, nn.Linear)
+    in_fp32 = hidden.is_cpu and hidden.dtype == torch.float32
+    return plain and in_fp32 and isinstance(layer.act, nn.ReLU) and len(hidden) >= _MANY_ROWS

@@ -16,9 +16,9 @@ from diffusion_setup import (
     architecture,
     encode_dataset,
     random_denoisers,
-    random_weights,
     save_encoders,
 )
+from random_models import random_weights
 from stoker_worker.models.part import Part
 from stoker_worker.train.diffusion.task import DiffusionTask
 from stoker_worker.train.step import Stepper

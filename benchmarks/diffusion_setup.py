@@ -5,9 +5,9 @@ from unittest import mock
 import diffusers
 import torch
 import transformers
-from accelerate import init_empty_weights
 
 import common  # noqa: F401  (it puts the tests' support on the path)
+from random_models import random_denoiser
 from stoker_worker.models import vae
 from stoker_worker.train.diffusion.base import Base
 from support.encoding import encode, job_spec, picture, write_video
@@ -42,7 +42,6 @@ ARCHITECTURES = {
     },
 }
 WORDS = "a quiet harbour at dusk with boats and gulls under a wide red sky near the old stone pier"
-_LARGEST_TENSOR = 32128 * 4096
 
 
 def architecture(family, layers=None):
@@ -50,33 +49,11 @@ def architecture(family, layers=None):
     return config | {key: layers for key in config if layers and key.endswith("_layers")}
 
 
-def random_weights(build, dtype):
-    """A model whose matrices are all views of one pool, so that 12 billion cost nothing to draw."""
-    with init_empty_weights():
-        model = build()
-    generator = torch.Generator().manual_seed(0)
-    size = min(_LARGEST_TENSOR, max(each.numel() for each in model.parameters()))
-    pool = (torch.randn(size, generator=generator) * 0.02).to(dtype)
-    in_fp32 = set(getattr(model, "_keep_in_fp32_modules", None) or ()) - {"wo"}
-    weights = {}
-    for name, tensor in model.state_dict().items():
-        if tensor.is_meta and tensor.ndim == 1:
-            tensor = torch.full(tensor.shape, float(name.endswith("weight")), dtype=dtype)
-        elif tensor.is_meta:
-            tensor = pool[: tensor.numel()].view(tensor.shape)
-        weights[name] = tensor.float() if in_fp32 & {*name.split(".")} else tensor
-    model.load_state_dict(weights, assign=True)
-    return model
-
-
 def random_denoisers():
     """While this is in effect, a job's denoiser is made in place of being read."""
 
     def load(base, dtype):
-        model = random_weights(lambda: base.denoiser_class(**base.config), dtype)
-        if base.encoder.device.type == "cpu":  # or they would all sit in the processor's cache
-            model._apply(torch.clone)
-        return model
+        return random_denoiser(base.denoiser_class, base.config, dtype, base.encoder.device)
 
     return mock.patch.object(Base, "load", load)
 

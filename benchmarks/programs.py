@@ -71,8 +71,12 @@ def stoker_run(kind, spec, folder):
     return stoker("run", write_job(kind, spec, folder), "-o", "json", folder=folder)
 
 
+def peer_command(script):
+    return [_peer_python(), HERE / script]
+
+
 def peer(script, *arguments, folder):
-    return run([_peer_python(), HERE / script, *arguments], folder)
+    return run([*peer_command(script), *arguments], folder)
 
 
 def compare(title, contenders, rounds):

@@ -13,10 +13,13 @@ from support.cluster.local import LocalCluster
 from support.inputs import FOLDER
 
 
-def on_text(name):
-    """Real weights on real text, or else the script's made-up pairs."""
+def text(name, model="small"):
+    """Real text, or else the script's made-up pairs and seeded model."""
     data = FOLDER / "text" / name
-    return f"--model google-t5/t5-small --data {shlex.quote(str(data))}" if data.exists() else ""
+    return f"--model {model} --data {shlex.quote(str(data))}" if data.exists() else ""
+
+
+DISFL_QA, SCITLDR = (text(name, "google-t5/t5-small") for name in ("disfl-qa", "scitldr"))
 
 
 GROUPS = {
@@ -25,10 +28,10 @@ GROUPS = {
         "wan_clips.py",
         "encode_photos.py",
         # As many validation pairs for each step as in an epoch with the whole of dev.jsonl.
-        f"seq2seq.py {on_text('disfl-qa')} --steps 40 --validation 178 --rounds 2",
-        f"seq2seq.py {on_text('scitldr')} --batch 8 --steps 12 --validation 30",
-        f"seq2seq.py {on_text('disfl-qa')} --steps 4 --validation 18 --peers",
-        f"seq2seq.py {on_text('disfl-qa')} --steps 4 --validation 18 --peers --copies 10",
+        f"seq2seq.py {DISFL_QA} --steps 40 --validation 178 --rounds 2",
+        f"seq2seq.py {SCITLDR} --batch 8 --steps 12 --validation 30 --rounds 2",
+        f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers",
+        f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers --copies 10",
         "encode_scale.py",
         "vae.py wan",
         "vae.py image",
@@ -41,7 +44,7 @@ GROUPS = {
         "vae.py image --device cuda",
         "wan_clips.py --device cuda",
         "encode_photos.py --device cuda",
-        "seq2seq.py --device cuda --peers usual tuned compiled",
+        f"seq2seq.py --device cuda {text('disfl-qa')} --peers usual tuned compiled --rounds 2",
         "diffusion_steps.py --device cuda --family wan --checkpointing",
         "diffusion_steps.py --device cuda --family flux --checkpointing",
         "diffusion_memory.py",

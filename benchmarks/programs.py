@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -58,7 +59,10 @@ def run(command, folder):
 
 
 def stoker(*arguments, folder):
-    return run([sys.executable, "-m", "stoker_cli", *arguments], folder)
+    """Each run compiles its GPU kernels anew, as a new pod does. The peers keep their caches."""
+    with tempfile.TemporaryDirectory() as kernels:
+        command = ["env", f"TRITON_CACHE_DIR={kernels}", sys.executable, "-m", "stoker_cli"]
+        return run([*command, *arguments], folder)
 
 
 def write_job(kind, spec, folder):

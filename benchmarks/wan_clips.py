@@ -90,6 +90,8 @@ def main():
         def contenders(clips):
             source = f"clips-{clips}"
             make_folder(work / source, work / "video.mp4", clips)
+            if "compiled" in runs and clips == arguments.clips[0]:
+                runs["compiled"](work, source, arguments)  # fills its cache, which takes minutes
             return {name: partial(run, work, source, arguments) for name, run in runs.items()}
 
         what = f"clip of {arguments.shape} on {arguments.device}"

@@ -49,6 +49,12 @@ def tune_cpu() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_free_memory() -> None:
+    """After `tune_cpu`, the gaps that large tensors leave in the heap stay resident until this."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
 def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     """`auto` is bf16 on the GPUs that have it, and fp32 elsewhere."""
     if precision == "auto":

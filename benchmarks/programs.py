@@ -139,7 +139,8 @@ def _gpu_loads():
             yield loads
         finally:
             watcher.terminate()
-        loads += [int(percent) / 100 for percent in watcher.stdout]
+        # A MIG slice answers [N/A].
+        loads += [int(word) / 100 for word in watcher.stdout.read().split() if word.isdigit()]
 
 
 def _largest_process(root):

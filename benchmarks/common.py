@@ -24,6 +24,14 @@ def interleaved(contenders, rounds, device="cpu"):
     return seconds
 
 
+def with_peak_memory(work, device):
+    """The result of `work`, and the most bytes that it held on a GPU: 0 on a CPU."""
+    if not str(device).startswith("cuda"):
+        return work(), 0
+    torch.cuda.reset_peak_memory_stats()
+    return work(), torch.cuda.max_memory_allocated()
+
+
 def spread(times):
     return f"{statistics.median(times):8.3f} s ({min(times):.3f}-{max(times):.3f})"
 

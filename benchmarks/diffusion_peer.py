@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from common import with_peak_memory
 from random_models import random_denoiser
 
 
@@ -113,10 +114,7 @@ def main():
     loops = make_loops(work)
     print(*loops, sep=",", flush=True)
     for line in sys.stdin:
-        if on_gpu := work["device"].type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        loss = loops[line.strip()]()
-        print(loss, torch.cuda.max_memory_allocated() if on_gpu else 0, flush=True)
+        print(*with_peak_memory(loops[line.strip()], work["device"]), flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def random_denoisers():
 
 
 def save_encoders(family, folder, full_size_vae=False):
-    """A pipeline whose encoders give tensors of the real sizes."""
+    """Saves a pipeline whose encoders give tensors of the real sizes."""
     pipeline = tiny_pipeline(family)
     torch.manual_seed(0)
     thin = {"vocab_size": 128, "d_model": 4096, "d_ff": 64, "num_layers": 1}
@@ -77,7 +77,6 @@ def save_encoders(family, folder, full_size_vae=False):
         config = pipeline.vae.config
         pipeline.vae = diffusers.AutoencoderKL.from_config(config, norm_num_groups=32, **sizes)
     pipeline.save_pretrained(folder / "model")
-    return pipeline
 
 
 def encode_dataset(family, folder, count, size, device):

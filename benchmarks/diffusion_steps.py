@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from common import interleaved, print_comparison
+from common import interleaved, print_comparison, with_peak_memory
 from diffusion_setup import architecture, encode_dataset, random_denoisers, save_encoders
 from programs import peer_command
 from stoker_worker.device import tune_cpu
@@ -111,12 +111,9 @@ def compare(task, stepper, peers, options):
     steps = itertools.count(1)
 
     def step():
-        if on_gpu := options.device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        loss = stepper.run(next(steps), lambda: Votes(False, False, False)).loss
-        return loss, torch.cuda.max_memory_allocated() if on_gpu else 0
+        return stepper.run(next(steps), lambda: Votes(False, False, False)).loss
 
-    loops = {"stoker": step} | peers
+    loops = {"stoker": partial(with_peak_memory, step, options.device)} | peers
     for name, loop in loops.items():
         warm_up(name, loop)
     stages = task.context.process.reporter.state["stages"]

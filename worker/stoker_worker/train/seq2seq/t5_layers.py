@@ -64,7 +64,7 @@ def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def _can_skip_zeros(layer: Any, hidden: Tensor) -> bool:
-    """A layer with a LoRA is no `nn.Linear`. Generation has too few rows to repay the set-up."""
+    """A layer with a LoRA is no `nn.Linear`. A few rows would not repay the set-up."""
     plain = isinstance(layer.wi, nn.Linear) and isinstance(layer.wo, nn.Linear)
     in_fp32 = hidden.is_cpu and hidden.dtype == torch.float32
     return plain and in_fp32 and isinstance(layer.act, nn.ReLU) and len(hidden) >= _MANY_ROWS

@@ -57,6 +57,14 @@ def test_a_killed_rank_restarts_every_rank_from_the_same_forkservers():
     assert (status.best.step, status.best.value) == (6, 61)
 
 
+def test_a_rank_on_a_cpu_reuses_the_memory_of_its_large_tensors():
+    status, log = run({"CHURN": "200", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=7"})
+
+    places = re.findall(r"the tensors lay in (\d+) places", log)
+    assert (status.phase, len(places)) == ("Succeeded", 2)
+    assert max(map(int, places)) < 20
+
+
 def test_bad_input_fails_at_once_in_the_workers_words():
     status, _ = run({"FAULT": "badInput"})
 

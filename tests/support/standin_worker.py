@@ -1,7 +1,7 @@
 """Stands in for the built-in worker under a real agent: it counts steps and saves them.
 
-`python -m support.standin_worker` is an agent that runs it. Variables steer it: STEPS, and FAULT,
-which strikes the last rank at step 3 of the first attempt.
+`python -m support.standin_worker` is an agent that runs it. Variables steer it: STEPS; FAULT,
+which strikes the last rank at step 3 of the first attempt; and CHURN, a count of tensors to make.
 """
 
 import os
@@ -31,6 +31,8 @@ def _work(stop, reporter):
     fault = os.environ.get("FAULT") if attempt == 1 else None
     print(f"attempt {attempt} pid {os.getpid()} forked from {os.getppid()}", flush=True)
     reporter.phase(Phase.STEP)
+    if count := int(os.environ.get("CHURN", 0)):
+        print(f"the tensors lay in {_places_taken(count)} places", flush=True)
     for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, steps + 1):
         time.sleep(0.05)
         if step == 3 and fault and is_last and (code := _strike(fault, reporter)):
@@ -51,6 +53,23 @@ def _work(stop, reporter):
     reporter.evaluation({"loss": 0.5, "chrf": 61.0})
     reporter.best(steps, 61.0)
     return ExitCode.SUCCEEDED
+
+
+def _places_taken(count):
+    """Large tensors come and go while small ones stay, as in training. No page is touched."""
+    import torch
+
+    from stoker_worker.device import tune_cpu
+
+    tune_cpu()
+    places, kept = set(), []
+    for _ in range(count):
+        first, second = (torch.empty(2**24, dtype=torch.uint8) for _ in range(2))
+        places |= {first.data_ptr() // 2**24, second.data_ptr() // 2**24}
+        del first
+        kept.append(torch.empty(1))
+        del second
+    return len(places)
 
 
 def _strike(fault, reporter):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker_agent import rank
+from stoker_agent import heap, rank
 from stoker_agent.pod import Job
 from stoker_api.protocol import ATTEMPT_ENV, FIRST_VOLUME_ENV, MODEL_CACHE_ENV, Assignment, BadInput
 
@@ -51,6 +51,8 @@ def prepare(job: Job, entry_point: str) -> None:
         return
     # Libraries ask whether there is a GPU as they are imported. NVML answers without starting CUDA.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if not job.uses_gpus:
+        heap.prepare_for_new_processes()
     modules = ["torch.distributed.elastic.multiprocessing", entry_point.partition(":")[0]]
     if entry_point == ENTRY_POINT:
         modules += PRELOAD[job.task]

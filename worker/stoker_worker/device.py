@@ -1,18 +1,17 @@
 """The device that a process computes on, and its share of the node's CPUs."""
 
-import ctypes
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from stoker_agent import heap
 from stoker_api.protocol import BadInput
 from stoker_api.workers import Workers
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _CPU_LIMIT_FILES = [
     ["/sys/fs/cgroup/cpu.max"],
     ["/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "/sys/fs/cgroup/cpu/cpu.cfs_period_us"],
@@ -42,17 +41,7 @@ def select_device(workers: Workers, local_rank: int) -> torch.device:
 
 def tune_cpu() -> None:
     torch.set_flush_denormal(True)  # a softmax is full of them, and each slows arithmetic down
-    # glibc hands each large tensor back to the kernel, which then zeroes it again for the next.
-    with suppress(OSError, AttributeError):
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def release_free_memory() -> None:
-    """After `tune_cpu`, the gaps that large tensors leave in the heap stay resident until this."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    heap.keep_large_blocks()
 
 
 def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:

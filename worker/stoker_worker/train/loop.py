@@ -5,7 +5,6 @@ import time
 
 from stoker_api.protocol import Interrupted, Phase
 from stoker_api.train import Checkpoint, Evaluation
-from stoker_worker.device import release_free_memory
 from stoker_worker.train import memory
 from stoker_worker.train.checkpoint import Manifest
 from stoker_worker.train.evaluation import Judge, evaluate
@@ -101,9 +100,6 @@ class Loop:
 
     def _take_step(self) -> StepResult:
         self._reporter.phase(Phase.STEP)
-        after_a_pause = self._step in (self._saved_step, self._evaluated_step)
-        if after_a_pause and self._context.process.device.type == "cpu":
-            release_free_memory()
         result = self._stepper.run(self._step + 1, self._votes)
         self._step += 1
         if self._leader:

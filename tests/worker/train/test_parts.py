@@ -1,5 +1,6 @@
 """Properties of the loop's pure parts."""
 
+from contextlib import nullcontext
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -113,6 +114,25 @@ def test_dropout_drops_at_its_rate_and_keeps_the_mean(dtype):
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=2e-3)
     assert first.float().mean() == pytest.approx(1, abs=4e-3)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=1e-3)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 5), min_size=3, max_size=3), min_size=1, max_size=4),
+    st.sampled_from([None, 0, 2, -1]),
+    st.booleans(),
+    st.sampled_from([{}, {"scale_grad_by_freq": True}]),
+)
+def test_the_faster_lookup_gives_torchs_gradient(ids, padding_id, tied, options):
+    def gradient(functions):
+        torch.manual_seed(0)
+        table = torch.randn(6, 4, requires_grad=True)
+        for _ in range(2):  # as micro-batches add up
+            with functions():
+                rows = F.embedding(torch.tensor(ids), table, padding_id, **options).mul_(3)
+            (rows @ table.T if tied else rows).square().mean().backward()
+        return table.grad
+
+    torch.testing.assert_close(gradient(kernels.FasterFunctions), gradient(nullcontext))
 
 
 def feed_forward_parts(count, neurons, active, seed):

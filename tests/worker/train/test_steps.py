@@ -37,6 +37,7 @@ def expected_figures(job, make_optimizer=None, smoothing=0.0, batch_size=8):
         ("flan", 1, {"gradientCheckpointing": True}),
         ("mt5", 1, {}),
         ("byt5", 1, {}),
+        ("bart", 1, {"microBatchSize": 3}),
         ("bart", 3, {"microBatchSize": 2}),
         ("bart", 2, {"parallelism": "fsdp"}),
     ],
@@ -96,8 +97,9 @@ def test_bf16_is_close_and_keeps_fp32_weights(tmp_path, ranks, parallelism):
     assert load(job.output / "model")[0].dtype == torch.float32
 
 
-def test_recomputation_draws_the_same_dropout(tmp_path):
-    job = Job(tmp_path, seq2seq={"dropout": 0.3})
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_recomputation_draws_the_same_dropout(tmp_path, kind):
+    job = Job(tmp_path, kind, seq2seq={"dropout": 0.3})
     job.run()
     job.run(training={"gradientCheckpointing": True}, output={"path": "again"})
     assert figures_of(job.steps("again")) == pytest.approx(figures_of(job.steps()), rel=1e-5)

@@ -1,11 +1,13 @@
 """Faster forms of the operations that take most of a transformer's training time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 IGNORED = -100  # the label of a padding token
 
@@ -18,6 +20,36 @@ def speed_up_on_cpu(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) in faster:
             module.__class__ = faster[type(module)]
+
+
+class FasterFunctions(TorchFunctionMode):
+    """Gives a stock model's forward pass the `look_up` and `dropout` below, on a CPU."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.dropout and kwargs["training"]:
+            return dropout(args[0], kwargs["p"])
+        if func is F.embedding and not (kwargs["max_norm"] or kwargs["scale_grad_by_freq"]):
+            return look_up(args[0], args[1], kwargs["padding_idx"])
+        return func(*args, **kwargs or {})
+
+
+def look_up(ids: Tensor, table: Tensor, padding_id: int | None = None) -> Tensor:
+    """`F.embedding`, adding the rows' gradients straight to `table.grad`. Autograd would first make
+    a tensor as large as the table, even for a sparse gradient, once the head shares the table."""
+    if not (torch.is_grad_enabled() and table.requires_grad and table.is_leaf):
+        return F.embedding(ids, table, padding_id)
+
+    def add_to_table(gradient: Tensor) -> None:
+        if table.grad is None:
+            table.grad = torch.zeros_like(table)
+        counted = ids != (-1 if padding_id is None else padding_id % len(table))
+        table.grad.index_add_(0, ids[counted], gradient[counted])
+
+    rows = F.embedding(ids, table.detach()).requires_grad_()
+    rows.register_hook(add_to_table)
+    return rows.clone()  # the model may change it in place, which a leaf forbids
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:

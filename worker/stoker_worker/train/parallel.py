@@ -67,7 +67,7 @@ class Parameters:
         if self._buffer is not None:
             gradients = [self._group.sum(self._buffer)]
         else:
-            gradients = [local(_dense_gradient(parameter)) for parameter in self.named.values()]
+            gradients = [local(_gradient(parameter)) for parameter in self.named.values()]
         squares = _sum_of_squares(gradients)
         return squares if self.sharded or self._group.rank == 0 else torch.zeros_like(squares)
 
@@ -101,12 +101,10 @@ def _share_one_buffer(parameters: Iterable[Tensor], device: torch.device) -> Ten
     return buffer
 
 
-def _dense_gradient(parameter: Tensor) -> Tensor:
+def _gradient(parameter: Tensor) -> Tensor:
     """Zeros for an unused parameter, as it would get from the shared buffer."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
-    elif parameter.grad.is_sparse:
-        parameter.grad = parameter.grad.to_dense()
     return parameter.grad
 
 

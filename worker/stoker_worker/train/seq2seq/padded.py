@@ -1,13 +1,14 @@
 """The forward pass that every model has: its own, on padded rows."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stoker_worker.train.kernels import IGNORED, summed_cross_entropy
+from stoker_worker.train.kernels import IGNORED, FasterFunctions, summed_cross_entropy
 
 
 class Padded(NamedTuple):
@@ -32,8 +33,17 @@ def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
 
 
 class PaddedForward:
-    def __init__(self, model: Any, device: torch.device, pad_token: int) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, pad_token: int, *, recompute: bool, sharded: bool
+    ) -> None:
         self._model, self._device, self._pad_token = model, device, pad_token
+        # FSDP2 collects gradients from autograd, which the faster lookup goes around.
+        self._functions = FasterFunctions if device.type == "cpu" and not sharded else nullcontext
+        if recompute:
+            # A repeated pass needs the same dropout function, or it would drop other values.
+            model.gradient_checkpointing_enable(
+                {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._functions())}
+            )
 
     def collate(self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> Padded:
         ids, labels = pad(sources, -1), pad(targets, IGNORED)
@@ -47,6 +57,7 @@ class PaddedForward:
     def loss(self, batch: Padded, smoothing: float = 0.0) -> tuple[Tensor, Encoded]:
         inputs = {name: tensor.to(self._device) for name, tensor in batch._asdict().items()}
         labels = inputs.pop("labels")
-        output = self._model(**inputs, use_cache=False)
+        with self._functions():
+            output = self._model(**inputs, use_cache=False)
         encoded = Encoded(output.encoder_last_hidden_state, inputs["attention_mask"])
         return summed_cross_entropy(output.logits, labels, smoothing), encoded

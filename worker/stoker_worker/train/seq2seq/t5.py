@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stoker_worker.train.kernels import IGNORED, dropout, summed_cross_entropy
+from stoker_worker.train.kernels import IGNORED, dropout, look_up, summed_cross_entropy
 from stoker_worker.train.seq2seq import t5_layers
 from stoker_worker.train.seq2seq.padded import Encoded
 from stoker_worker.train.seq2seq.t5_layers import Attend
@@ -116,11 +116,9 @@ class UnpaddedT5:
         plain = all(type(table) is torch.nn.Embedding for table in tables)
         if not plain or tables[0].weight is not tables[1].weight:
             return tables[0](ids[:source_tokens]), tables[1](ids[source_tokens:])
-        # One lookup, since each one's gradient is as large as the table, unless it is sparse.
+        # One lookup, since on a GPU each one's gradient is as large as the table.
         weight = tables[0].weight
-        found = (
-            weight.index_select(0, ids) if ids.is_cuda else F.embedding(ids, weight, sparse=True)
-        )
+        found = weight.index_select(0, ids) if ids.is_cuda else look_up(ids, weight)
         return found.tensor_split([source_tokens])
 
     def _stack(

@@ -150,6 +150,7 @@ class Seq2SeqTask(Task):
             if device.type == "cuda" and not recompute:
                 self._graphs = Graphs(lambda batch: Task.backward(self, batch, 1.0), device)
             return
-        self._forward = PaddedForward(self.model, device, self._pretrained.tokenizer.pad_token_id)
-        if recompute:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        pad_token = self._pretrained.tokenizer.pad_token_id
+        self._forward = PaddedForward(
+            self.model, device, pad_token, recompute=recompute, sharded=self.context.sharded
+        )

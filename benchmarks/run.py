@@ -20,7 +20,10 @@ def text(name, model="small"):
 
 
 DISFL_QA, SCITLDR = (text(name, "google-t5/t5-small") for name in ("disfl-qa", "scitldr"))
-
+FLAN, BART = (text("disfl-qa", model) for model in ("google/flan-t5-small", "facebook/bart-base"))
+# A CPU without instructions for bf16 emulates it, many times slower.
+BEST = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+ALL_PEERS = "--peers usual tuned compiled"
 
 GROUPS = {
     "cpu": [
@@ -30,6 +33,9 @@ GROUPS = {
         # As many validation pairs for each step as in an epoch with the whole of dev.jsonl.
         f"seq2seq.py {DISFL_QA} --steps 40 --validation 178 --rounds 2",
         f"seq2seq.py {SCITLDR} --batch 8 --steps 12 --validation 30 --rounds 2",
+        f"seq2seq.py {DISFL_QA} --steps 40 --validation 178 --precision {BEST} {ALL_PEERS}",
+        f"seq2seq.py {FLAN} --steps 20 --validation 89 --rounds 2",
+        f"seq2seq.py {BART} --steps 12 --validation 53 --rounds 2",
         f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers",
         f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers --copies 10",
         "encode_scale.py",
@@ -44,7 +50,7 @@ GROUPS = {
         "vae.py image --device cuda",
         "wan_clips.py --device cuda",
         "encode_photos.py --device cuda",
-        f"seq2seq.py --device cuda {text('disfl-qa')} --peers usual tuned compiled --rounds 2",
+        f"seq2seq.py --device cuda {text('disfl-qa')} {ALL_PEERS} --rounds 2",
         "diffusion_steps.py --device cuda --family wan --checkpointing",
         "diffusion_steps.py --device cuda --family flux --checkpointing",
         "diffusion_memory.py",

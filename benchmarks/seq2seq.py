@@ -2,7 +2,7 @@
 
 Both take the same steps at the same precision, evaluate by generation, save at each evaluation and
 export the best. Without --model and --data it needs no network: it makes a seeded random T5 and
-pairs of made-up words.
+pairs of made-up words. The median step is given too, which leaves torch.compile's own time out.
 """
 
 import argparse
@@ -17,8 +17,10 @@ import numpy as np
 import torch
 import transformers
 
+from common import print_comparison
 from programs import compare, peer, stoker_run
 from seq2seq_peer import MODES
+from support.seq2seq import loss_events
 
 T5_SIZES = {
     "small": {"d_model": 512, "d_ff": 2048, "num_layers": 6, "num_heads": 8},
@@ -68,13 +70,28 @@ def job_spec(model, train, validation, *, device, precision, batch, steps, every
 
 
 def train(contender, spec, folder):
-    """Returns the run, and its best BLEU."""
+    """Returns the run, its best BLEU, and the time at which each step ended."""
     shutil.rmtree(folder / "output", ignore_errors=True)
     if contender == "stoker":
         run = stoker_run("TrainJob", spec, folder)
-        return run, run.status["best"]["value"]
+        step_ends = [time for _, time, _ in loss_events(folder / "output")]
+        return run, run.status["best"]["value"], step_ends
     run = peer("seq2seq_peer.py", json.dumps(spec), contender, folder=folder)
-    return run, json.loads(run.output.splitlines()[-1])["best"]
+    result = json.loads(run.output.splitlines()[-1])
+    return run, result["best"], result["step_ends"]
+
+
+def race(title, spec, folder, names, rounds):
+    median_steps = {name: [] for name in names}
+
+    def run(name):
+        result, bleu, step_ends = train(name, spec, folder)
+        median_steps[name].append(np.median(np.diff(step_ends)))
+        print(f"{name} took {result.seconds:.1f} s, to BLEU {bleu:.1f}", flush=True)
+        return result
+
+    compare(title, {name: partial(run, name) for name in names}, rounds)
+    print_comparison("The median step", median_steps)
 
 
 def parse_arguments():
@@ -123,14 +140,8 @@ def main():
         if options.model in T5_SIZES:  # it never learns to stop, so it is stopped at a fair length
             spec["evaluation"]["maxNewTokens"] = 24
 
-        def run(name):
-            result, bleu = train(name, spec, folder)
-            print(f"{name} took {result.seconds:.1f} s, to BLEU {bleu:.1f}", flush=True)
-            return result
-
-        contenders = {name: partial(run, name) for name in ["stoker", *options.peers]}
         title = f"{options.model} in {precision} on {options.device}: {sizes}, {held} to evaluate"
-        compare(title, contenders, options.rounds)
+        race(title, spec, folder, ["stoker", *options.peers], options.rounds)
 
 
 if __name__ == "__main__":

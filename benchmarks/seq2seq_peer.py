@@ -7,6 +7,7 @@ compiled: tuned, with torch.compile.
 
 import argparse
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,14 @@ import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
 MODES = ["usual", "tuned", "compiled"]
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.step_ends = []
+
+    def on_step_end(self, *_, **__):
+        self.step_ends.append(time.time())
 
 
 def read_examples(file, tokenizer, spec):
@@ -67,6 +76,7 @@ def training_arguments(spec, mode):
         save_steps=evaluation["everySteps"],
         save_total_limit=2,
         predict_with_generate=True,
+        generation_num_beams=1,  # as Stoker's default, whatever the model's own is
         generation_max_length=evaluation["maxNewTokens"] + 1,
         metric_for_best_model=evaluation["metric"],
         load_best_model_at_end=True,
@@ -87,6 +97,7 @@ def main():
     if arguments.mode != "usual":
         validation.sort(key=lambda each: len(each[0]["input_ids"]) + 3 * len(each[0]["labels"]))
     multiple = 8 if arguments.mode == "compiled" else None
+    clock = Clock()
     trainer = transformers.Seq2SeqTrainer(
         model,
         training_arguments(spec, arguments.mode),
@@ -95,10 +106,11 @@ def main():
         eval_dataset=[example for example, _ in validation],
         processing_class=tokenizer,
         compute_metrics=scorer(tokenizer, [text for _, text in validation]),
+        callbacks=[clock],
     )
     trainer.train()
     trainer.save_model(f"{spec['output']['path']}/model")
-    print(json.dumps({"best": trainer.state.best_metric}))
+    print(json.dumps({"best": trainer.state.best_metric, "step_ends": clock.step_ends}))
 
 
 if __name__ == "__main__":

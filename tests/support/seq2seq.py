@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from tensorboardX.proto.event_pb2 import Event
 
 from support.pipelines import t5_tokenizer
 from support.workers import run_job
@@ -98,6 +99,17 @@ class Job:
     def checkpoints(self, output="output"):
         manifests = (self.folder / output).glob("checkpoints/step-*/checkpoint.json")
         return sorted(int(file.parent.name.removeprefix("step-")) for file in manifests)
+
+
+def loss_events(output):
+    """Each step's number, time and loss, from the TensorBoard file of a run of one attempt."""
+    data = next(Path(output).glob("events.out.tfevents.*")).read_bytes()
+    while data:
+        size = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        for value in event.summary.value:
+            if value.tag == "train/loss":
+                yield event.step, event.wall_time, value.simple_value
 
 
 def load(folder):

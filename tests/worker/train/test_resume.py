@@ -6,13 +6,12 @@ from functools import partial
 
 import pytest
 from safetensors.torch import load_file
-from tensorboardX.proto.event_pb2 import Event
 
 from stoker_api.protocol import ExitCode
 from stoker_worker.storage import open_store
 from support import train_faults as faults
 from support.checks import wait_for
-from support.seq2seq import Job, figures_of, make_pairs, save_model, save_pairs
+from support.seq2seq import Job, figures_of, loss_events, make_pairs, save_model, save_pairs
 from support.workers import Workers
 
 EVERY_STEP = {"everySteps": 1, "keep": 2}
@@ -194,13 +193,7 @@ def test_checkpoints_hold_no_pickle_and_tensorboard_matches_the_history(tmp_path
     for file in manifest["files"]:
         assert load_file(folder / file["name"]).keys() == file["spans"].keys()
 
-    data, losses = next(job.output.glob("events.out.tfevents.*")).read_bytes(), {}
-    while data:
-        size = int.from_bytes(data[:8], "little")
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        for value in event.summary.value:
-            if value.tag == "train/loss":
-                losses[event.step] = value.simple_value
+    losses = {step: loss for step, _, loss in loss_events(job.output)}
     assert losses == pytest.approx({line["step"]: line["loss"] for line in job.steps()})
 
 

@@ -3,9 +3,8 @@
 import json
 import socket
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from stoker_operator.local.pod import free_port
 from support.checks import wait_for
 
 BUCKET = "stoker"
@@ -22,7 +21,9 @@ def s3_server(folder):
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     services = ("master", "volume", "filer", "s3")
-    ports = {f"{name}.port{kind}": free_port() for name in services for kind in ("", ".grpc")}
+    flags = [f"{name}.port{kind}" for name in services for kind in ("", ".grpc")]
+    reservations = ExitStack()
+    ports = {flag: reservations.enter_context(_reserved_port()) for flag in flags}
     command = [
         *["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"],
         *["-s3", f"-s3.config={folder / 's3.json'}", "-s3.port.iceberg=0"],
@@ -52,6 +53,16 @@ def s3_server(folder):
     finally:
         server.kill()
         server.wait()
+        reservations.close()
+
+
+@contextmanager
+def _reserved_port():
+    """The server may listen on it, but no connection gets it as its own end meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _listens(port):

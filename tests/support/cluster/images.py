@@ -1,4 +1,7 @@
-"""Builds the project's images from its Dockerfile with buildah, and needs no registry."""
+"""Builds the project's images from its Dockerfile with buildah, and needs no registry.
+
+As a program it only fills buildah's cache, so that a later test run starts sooner.
+"""
 
 import ast
 import fcntl
@@ -10,6 +13,7 @@ import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 
@@ -26,14 +30,8 @@ BUILD_TIMEOUT = 3600
 def build(layout):
     """Builds both images, their base and a pause image into an OCI layout. Returns its entries
     for them, and the tag."""
-    # Several test runs may share buildah's storage and one kept cluster's layout.
-    with open(Path(tempfile.gettempdir()) / "stoker-e2e-images.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        _build_base()
-        _build_pause()
-        _build_stage("source")  # Both targets end with it: built apart, it is built once.
-        with ThreadPoolExecutor() as pool:
-            ids = list(pool.map(_build_stage, TARGETS))
+    with _alone():
+        ids = _build_targets()
         tag = hashlib.sha256("".join(ids).encode()).hexdigest()[:12]
         images = {f"{REGISTRY}/stoker-{t}:{tag}": id_ for t, id_ in zip(TARGETS, ids, strict=True)}
         images |= {name: name for name in (PAUSE_IMAGE, BASE_IMAGE)}
@@ -67,6 +65,22 @@ def load(layout, entries, socket):
         tar.addfile(member, BytesIO(index))
     if importer.returncode:
         raise RuntimeError(f"containerd at {socket} did not take the images")
+
+
+@contextmanager
+def _alone():
+    """Several test runs may share buildah's storage and one kept cluster's layout."""
+    with open(Path(tempfile.gettempdir()) / "stoker-e2e-images.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _build_targets():
+    _build_base()
+    _build_pause()
+    _build_stage("source")  # Both targets end with it: built apart, it is built once.
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(_build_stage, TARGETS))
 
 
 def _export(image, name, layout):
@@ -146,3 +160,8 @@ def _from_scratch(name, content, entrypoint=None):
     if entrypoint:
         run("buildah", "config", "--entrypoint", json.dumps(entrypoint), container)
     run("buildah", "commit", "--rm", container, name)
+
+
+if __name__ == "__main__":
+    with _alone():
+        _build_targets()

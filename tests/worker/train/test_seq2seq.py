@@ -31,6 +31,7 @@ def predictions(job, step):
         ("flan", 2, "ddp", 1),
         ("flan", 3, "fsdp", 1),
         ("byt5", 3, "ddp", 3),
+        ("bart", 1, "ddp", 2),
         ("bart", 2, "fsdp", 2),
     ],
 )

@@ -63,6 +63,15 @@ def dropout(values: Tensor, rate: float) -> Tensor:
     return (values * kept.view(values.shape).to(values.dtype)).mul_(2**16 / (2**16 - dropped))
 
 
+def hiding(hidden: Tensor) -> Tensor:
+    """The attention bias that hides the keys marked true."""
+    return hidden.to(current_dtype(hidden)) * -1e30
+
+
+def current_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.bfloat16 if torch.is_autocast_enabled(tensor.device.type) else torch.float32
+
+
 def summed_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """`F.cross_entropy(..., reduction="sum")` in fp32, with one vocabulary-sized tensor of its own
     in place of three."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker_worker.train.seq2seq.t5 import Layout, Packed
+from stoker_worker.train.seq2seq.packing import Layout, Packed
 
 _MOST_GRAPHS = 96
 _MOST_TOKENS = 2**14  # with more, the GPU is the slower side anyway

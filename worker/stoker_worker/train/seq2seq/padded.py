@@ -32,11 +32,11 @@ def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
     return torch.from_numpy(padded)
 
 
-class PaddedForward:
+class StockModel:
     def __init__(
         self, model: Any, device: torch.device, pad_token: int, *, recompute: bool, sharded: bool
     ) -> None:
-        self._model, self._device, self._pad_token = model, device, pad_token
+        self.model, self.pad_token = model, pad_token
         # FSDP2 collects gradients from autograd, which the faster lookup goes around.
         self._functions = FasterFunctions if device.type == "cpu" and not sharded else nullcontext
         if recompute:
@@ -45,19 +45,30 @@ class PaddedForward:
                 {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._functions())}
             )
 
+    def decoder_inputs(self, labels: Tensor) -> Tensor:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = labels.masked_fill(labels == IGNORED, self.pad_token).roll(1, dims=1)
+        shifted[:, 0] = self.model.config.decoder_start_token_id
+        return shifted
+
+    def forward(self, **inputs: Any) -> Any:
+        with self._functions():
+            return self.model(**inputs, use_cache=False)
+
+
+class PaddedForward:
+    def __init__(self, stock: StockModel, device: torch.device) -> None:
+        self._stock, self._device = stock, device
+
     def collate(self, sources: Sequence[np.ndarray], targets: Sequence[np.ndarray]) -> Padded:
         ids, labels = pad(sources, -1), pad(targets, IGNORED)
-        if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
-            shifted = self._model.prepare_decoder_input_ids_from_labels(labels=labels)
-        else:
-            shifted = labels.masked_fill(labels == IGNORED, self._pad_token).roll(1, dims=1)
-            shifted[:, 0] = self._model.config.decoder_start_token_id
-        return Padded(ids.masked_fill(ids < 0, self._pad_token), (ids >= 0).long(), shifted, labels)
+        filled = ids.masked_fill(ids < 0, self._stock.pad_token)
+        return Padded(filled, (ids >= 0).long(), self._stock.decoder_inputs(labels), labels)
 
     def loss(self, batch: Padded, smoothing: float = 0.0) -> tuple[Tensor, Encoded]:
         inputs = {name: tensor.to(self._device) for name, tensor in batch._asdict().items()}
         labels = inputs.pop("labels")
-        with self._functions():
-            output = self._model(**inputs, use_cache=False)
+        output = self._stock.forward(**inputs)
         encoded = Encoded(output.encoder_last_hidden_state, inputs["attention_mask"])
         return summed_cross_entropy(output.logits, labels, smoothing), encoded

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stoker_worker.train.kernels import hiding
 from stoker_worker.train.seq2seq import t5_layers
 
 # What a model's generation config may set without changing which token is the greedy one.
@@ -65,7 +66,7 @@ class _Decoder:
         self._model = model
         self._positions = t5_layers.position_bias(model.decoder, limit)
         self._bias = self._positions
-        self._hidden_keys = t5_layers.hiding(mask[:, None, None, :] == 0)
+        self._hidden_keys = hiding(mask[:, None, None, :] == 0)
         crossing = [block.layer[1].EncDecAttention for block in model.decoder.block]
         self._cache = {layer: _keys_and_values(layer, states) for layer in crossing}
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stoker_worker.train import sparse_relu
+from stoker_worker.train.kernels import current_dtype
 
 # Takes a stock attention module and its input, and returns the heads' outputs side by side.
 Attend = Callable[[Any, Tensor], Tensor]
@@ -28,7 +29,7 @@ def run_block(block: Any, hidden: Tensor, own: Attend, cross: Attend | None = No
 
 def norm(layer: Any, hidden: Tensor) -> Tensor:
     normed = F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
-    return normed.to(_compute_dtype(hidden))  # once, and not by each layer that reads it
+    return normed.to(current_dtype(hidden))  # once, and not by each layer that reads it
 
 
 def logits(model: Any, decoded: Tensor) -> Tensor:
@@ -40,16 +41,7 @@ def logits(model: Any, decoded: Tensor) -> Tensor:
 def position_bias(stack: Any, length: int) -> Tensor:
     """[1, heads, query, key]"""
     bias = stack.block[0].layer[0].SelfAttention.compute_bias(length, length)
-    return bias.to(_compute_dtype(bias)).contiguous()
-
-
-def hiding(hidden: Tensor) -> Tensor:
-    """The attention bias that hides the keys marked true."""
-    return hidden.to(_compute_dtype(hidden)) * -1e30
-
-
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.bfloat16 if torch.is_autocast_enabled(tensor.device.type) else torch.float32
+    return bias.to(current_dtype(bias)).contiguous()
 
 
 def _feed_forward(layer: Any, hidden: Tensor) -> Tensor:

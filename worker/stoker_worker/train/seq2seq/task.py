@@ -10,10 +10,10 @@ from torch import Tensor
 
 from stoker_api.protocol import BadInput
 from stoker_worker.train.kernels import speed_up_on_cpu
-from stoker_worker.train.seq2seq import t5
+from stoker_worker.train.seq2seq import bart, t5
 from stoker_worker.train.seq2seq.graphs import Graphs
 from stoker_worker.train.seq2seq.model import Pretrained
-from stoker_worker.train.seq2seq.padded import PaddedForward
+from stoker_worker.train.seq2seq.padded import PaddedForward, StockModel
 from stoker_worker.train.seq2seq.pairs import Examples, digest, read_splits
 from stoker_worker.train.seq2seq.splitting import Prices, cheapest_split
 from stoker_worker.train.seq2seq.validation import Validation
@@ -60,7 +60,13 @@ class Seq2SeqTask(Task):
             **{name: spec.to_dict().get(name) for name in _RESULT_FIELDS},
         }
         self._place_model()
-        self._choose_forward()
+        self._graphs: Graphs | None = None
+        self._forward = self._choose_forward()
+        self._prices = Prices(
+            _TOKENS_PER_PASS[context.process.device.type],
+            1.0 if isinstance(self._forward, PaddedForward) else 0.1,
+            _TOKENS_PER_ATTENDING_PAIR,
+        )
 
     def shape(self, sample: int, epoch: int) -> tuple[int, ...]:
         return (self.cost(sample, epoch),)
@@ -132,25 +138,18 @@ class Seq2SeqTask(Task):
             parameter.data = parameter.data.clone()
         speed_up_on_cpu(self.model)
 
-    def _choose_forward(self) -> None:
-        device = self.context.process.device
+    def _choose_forward(self) -> t5.UnpaddedT5 | bart.UnpaddedBart | PaddedForward:
+        model, device, sharded = self.model, self.context.process.device, self.context.sharded
         recompute = self.context.spec.training.gradient_checkpointing
-        # FSDP2 gathers a block's weights when the block is called, which the unpadded pass skips.
-        is_stock = type(self.model).__module__.startswith("transformers.models.")
-        unpadded = (
-            is_stock and self.model.config.model_type in t5.MODEL_TYPES and not self.context.sharded
-        )
-        self._prices = Prices(
-            _TOKENS_PER_PASS[device.type], 0.1 if unpadded else 1.0, _TOKENS_PER_ATTENDING_PAIR
-        )
-        self._forward: t5.UnpaddedT5 | PaddedForward
-        self._graphs = None
-        if unpadded:
-            self._forward = t5.UnpaddedT5(self.model, device, recompute)
+        # FSDP2 gathers a block's weights when the block is called, which T5's unpadded pass skips.
+        can_pack = type(model).__module__.startswith("transformers.models.") and not sharded
+        if can_pack and model.config.model_type in t5.MODEL_TYPES:
             if device.type == "cuda" and not recompute:
                 self._graphs = Graphs(lambda batch: Task.backward(self, batch, 1.0), device)
-            return
+            return t5.UnpaddedT5(model, device, recompute)
         pad_token = self._pretrained.tokenizer.pad_token_id
-        self._forward = PaddedForward(
-            self.model, device, pad_token, recompute=recompute, sharded=self.context.sharded
-        )
+        stock = StockModel(model, device, pad_token, recompute=recompute, sharded=sharded)
+        # On a GPU packing would add launches, which bound a pass that no CUDA graph replays.
+        if can_pack and model.config.model_type in bart.MODEL_TYPES and device.type == "cpu":
+            return bart.UnpaddedBart(stock, device)
+        return PaddedForward(stock, device)

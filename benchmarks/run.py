@@ -23,7 +23,7 @@ DISFL_QA, SCITLDR = (text(name, "google-t5/t5-small") for name in ("disfl-qa", "
 FLAN, BART = (text("disfl-qa", model) for model in ("google/flan-t5-small", "facebook/bart-base"))
 # A CPU without instructions for bf16 emulates it, many times slower.
 BEST = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
-ALL_PEERS = "--peers usual tuned compiled"
+ALL_PEERS = "--peers usual tuned compiled --rounds 2"
 
 GROUPS = {
     "cpu": [
@@ -50,7 +50,7 @@ GROUPS = {
         "vae.py image --device cuda",
         "wan_clips.py --device cuda",
         "encode_photos.py --device cuda",
-        f"seq2seq.py --device cuda {text('disfl-qa')} {ALL_PEERS} --rounds 2",
+        f"seq2seq.py --device cuda {text('disfl-qa')} {ALL_PEERS}",
         "diffusion_steps.py --device cuda --family wan --checkpointing",
         "diffusion_steps.py --device cuda --family flux --checkpointing",
         "diffusion_memory.py",

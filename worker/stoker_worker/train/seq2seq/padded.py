@@ -33,6 +33,8 @@ def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
 
 
 class StockModel:
+    """A transformers model, called through its own `forward`."""
+
     def __init__(
         self, model: Any, device: torch.device, pad_token: int, *, recompute: bool, sharded: bool
     ) -> None:

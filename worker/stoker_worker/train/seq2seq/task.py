@@ -149,7 +149,7 @@ class Seq2SeqTask(Task):
             return t5.UnpaddedT5(model, device, recompute)
         pad_token = self._pretrained.tokenizer.pad_token_id
         stock = StockModel(model, device, pad_token, recompute=recompute, sharded=sharded)
-        # On a GPU packing would add launches, which bound a pass that no CUDA graph replays.
+        # Packing adds kernel launches, which a GPU pays for unless a CUDA graph replays them.
         if can_pack and model.config.model_type in bart.MODEL_TYPES and device.type == "cpu":
             return bart.UnpaddedBart(stock, device)
         return PaddedForward(stock, device)

@@ -21,15 +21,15 @@ _TOKENS = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0, "v
 
 
 def save_model(folder, kind="t5", seed=0):
-    """`t5`, `flan` (gated, with an untied head), `mt5`, `byt5`, `bart`, `mbart`, `marian` or
-    `pegasus`."""
+    """`t5`, `flan` (gated, with an untied head), `mt5`, `byt5`, `bart`, `mbart`, `marian`,
+    `pegasus` or `m2m_100` (which stays padded)."""
     torch.manual_seed(seed)
     tokenizer, untied = t5_tokenizer(), kind in ("flan", "mt5", "byt5")
     gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if untied else {}
     if kind == "byt5":
         tokenizer = transformers.ByT5Tokenizer()
         config = transformers.T5Config(**_T5, **gated, **_TOKENS | {"vocab_size": 384})
-    elif kind in ("bart", "marian", "pegasus"):
+    elif kind in ("bart", "marian", "pegasus", "m2m_100"):
         settings = {"forced_eos_token_id": None, "scale_embedding": kind != "bart"}
         config = transformers.AutoConfig.for_model(kind, **_BART, **_TOKENS, **settings)
     elif kind == "mbart":

@@ -31,7 +31,7 @@ def test_losses_gradients_and_states_match(tmp_path, kind):
         for name, weight in [*ours.named_parameters(), *stock.named_parameters()]:
             weight *= 10 if "_proj.weight" in name else 1
     forward, random = unpadded(ours), np.random.default_rng(0)
-    # From a single token, to texts that each fill all of BART's 64 positions.
+    # From a single token, to a text that fills all of BART's 64 positions.
     for rows, longest in [(1, 1), (3, 2), (2, 16), (9, 30), (4, 64)]:
         lengths = [longest, *random.integers(1, longest + 1, rows - 1)]
         sources = [random.integers(2, 13, length) for length in lengths]

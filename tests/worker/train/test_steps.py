@@ -40,6 +40,7 @@ def expected_figures(job, make_optimizer=None, smoothing=0.0, batch_size=8):
         ("bart", 1, {"microBatchSize": 3}),
         ("bart", 3, {"microBatchSize": 2}),
         ("bart", 2, {"parallelism": "fsdp"}),
+        ("m2m_100", 1, {"microBatchSize": 3}),
     ],
 )
 def test_steps_match_a_plain_loop(tmp_path, kind, ranks, training):
@@ -97,7 +98,7 @@ def test_bf16_is_close_and_keeps_fp32_weights(tmp_path, ranks, parallelism):
     assert load(job.output / "model")[0].dtype == torch.float32
 
 
-@pytest.mark.parametrize("kind", ["t5", "bart"])
+@pytest.mark.parametrize("kind", ["t5", "bart", "m2m_100"])
 def test_recomputation_draws_the_same_dropout(tmp_path, kind):
     job = Job(tmp_path, kind, seq2seq={"dropout": 0.3})
     job.run()

@@ -90,6 +90,15 @@ class Reporter:
         """A checkpoint is committed, or was resumed from."""
         self._set(checkpoint={"step": step, "time": time.time()})
 
+    def note(self, topic: str, text: str) -> None:
+        """Something that was left out, altered or not done, with its cause, for `status.message`.
+
+        A later note on the same topic replaces it. Notes do not outlive their attempt.
+        """
+        with self._lock:
+            self.state["notes"] = self.state.get("notes", {}) | {topic: text}
+        self.beat()
+
     def flush(self) -> None:
         if self._path is None:
             return

@@ -1,5 +1,6 @@
 """One process's place in its job."""
 
+import logging
 import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,6 +10,8 @@ from stoker_api.protocol import Interrupted
 
 if TYPE_CHECKING:
     import torch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Process:
     def is_leader(self) -> bool:
         """The leader owns the output, and reports the figures of the whole job."""
         return self.rank == 0
+
+    def note(self, topic: str, text: str) -> None:
+        """Tell the user, in the log and in the job's status. Only the leader's notes count."""
+        if self.is_leader:
+            log.warning("%s", text)
+            self.reporter.note(topic, text)
 
     def pause(self, seconds: float) -> None:
         """Sleep, unless told to stop."""

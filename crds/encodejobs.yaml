@@ -584,11 +584,22 @@ spec:
                     type: array
                     description: 'Several clip lengths: a video takes the longest that it fills.'
                   fps:
+                    allOf:
+                    - not:
+                        enum:
+                        - true
+                        - false
+                    - maxItems: 0
+                      maxProperties: 0
+                      minItems: 1
+                      minProperties: 1
                     exclusiveMinimum: true
                     maximum: 1000
-                    type: number
-                    description: Resample to this rate, by timestamp. By default frames are taken as they
-                      come.
+                    pattern: ^source$
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: A rate to resample to, by timestamp, or `source` to take the frames as
+                      they come. By default a video that is faster than the model (16 for wan) is resampled
+                      to the model's rate.
                     minimum: 0
                   window:
                     default: head
@@ -626,7 +637,7 @@ spec:
                 - message: set frames or frameBuckets
                   rule: '!has(self.frames) || !has(self.frameBuckets)'
                 - message: a uniform window spans the whole video, so it takes no fps
-                  rule: '!has(self.fps) || self.window != ''uniform'''
+                  rule: '!has(dyn(self).fps) || self.window != ''uniform'''
                 - message: 'maxChunks needs window: chunk'
                   rule: '!has(self.maxChunks) || self.window == ''chunk'''
                 - message: cannot be changed, since it defines the job's result

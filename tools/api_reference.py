@@ -79,7 +79,9 @@ def _type(field: Schema) -> str:
         return f"list of {_type(field['items'])}"
     if "additionalProperties" in field:
         return f"map of {_type(field['additionalProperties'])}"
-    return field.get("type", "integer or string")
+    if "x-kubernetes-int-or-string" in field:
+        return "integer or string"
+    return field.get("type", "number or string")
 
 
 def _default(field: Schema) -> str:

@@ -55,6 +55,8 @@ def _say_summary(summary: dict[str, Any]) -> None:
     say(f"{summary['output']}: {state}, for {summary['family']}, from {summary['source']}")
     say(f"Samples: {counts}")
     say(f"Data: {rows_and_size(summary)} in {summary['files']:,} files")
+    if summary["warning"]:
+        say(summary["warning"])
     say_overview(summary)
     failures = [f"{failure['file']}: {failure['reason']}" for failure in summary["failures"]]
     say_list("Failures", failures, "see report.jsonl")

@@ -67,6 +67,10 @@ def say_overview(overview: dict[str, Any]) -> None:
         for e in overview["exclusions"]
     ]
     say_list("Left out (samples, cause)", exclusions)
+    altered = [
+        f"{a['samples']:>9,}  {a['text']}, such as {a['file']}" for a in overview["alterations"]
+    ]
+    say_list("Altered (samples, how)", altered)
 
 
 def rows_and_size(overview: dict[str, Any]) -> str:

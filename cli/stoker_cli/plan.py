@@ -11,6 +11,7 @@ from stoker_cli.inspect_text import (
     exiting_on_bad_input,
     rows_and_size,
     say,
+    say_list,
     say_overview,
 )
 from stoker_cli.validate import Files, Overrides, load_or_exit
@@ -54,6 +55,8 @@ def _say_plan(plan: dict[str, Any]) -> None:
     if plan["removedRows"]:
         say(f"  {plan['removedRows']:>9,}  rows to remove")
     say_overview(plan)
+    ignored = [f"{count:>9,}  {kind}" for kind, count in plan["ignored"].items()]
+    say_list("Ignored, being no video or picture to encode (files, kind)", ignored)
     say()
     say(f"Output: about {rows_and_size(plan)}")
     if plan["estimated"]:

@@ -24,6 +24,8 @@ def verify(
         for problem in problems(opened, sources):
             found += 1
             say(problem)
+    if warning := opened.colour_warning():
+        say(warning)
     if found:
         say(f"{opened.store.url} has {found:,} problem{'s' * (found > 1)}.", err=True)
         raise typer.Exit(1)

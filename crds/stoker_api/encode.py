@@ -1,8 +1,9 @@
 """The EncodeJob's spec."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator, WithJsonSchema
+from pydantic_core import PydanticCustomError
 
 from stoker_api.base import Immutable, Location, Model, Name, Rule
 from stoker_api.encoder import EncoderSpec
@@ -13,6 +14,35 @@ FrameCount = Annotated[
     int,
     Field(ge=1, le=1025),
     Rule("self % 4 == 1", "must be one more than a multiple of 4, such as 17, 49 or 81"),
+]
+_MAX_FPS = 1000
+
+
+def _frame_rate(value: Any) -> float | str:
+    if value == "source":
+        return "source"
+    if type(value) in (int, float) and 0 < value <= _MAX_FPS:
+        return float(value)
+    raise PydanticCustomError("fps", "must be source, or a rate above 0 and at most 1000")
+
+
+# A CRD has no type for "a fraction or a word". Without a type, each limit below holds for the
+# values of its own kind, and the contradictory ones rule out the other kinds.
+FrameRate = Annotated[
+    float | Literal["source"],
+    PlainValidator(_frame_rate),
+    WithJsonSchema(
+        {
+            "x-kubernetes-preserve-unknown-fields": True,
+            "exclusiveMinimum": 0,
+            "maximum": _MAX_FPS,
+            "pattern": "^source$",
+            "allOf": [
+                {"not": {"enum": [True, False]}},
+                {"minItems": 1, "maxItems": 0, "minProperties": 1, "maxProperties": 0},
+            ],
+        }
+    ),
 ]
 
 
@@ -135,7 +165,7 @@ class Video(Model):
     rules = (
         Rule("!has(self.frames) || !has(self.frameBuckets)", "set frames or frameBuckets"),
         Rule(
-            "!has(self.fps) || self.window != 'uniform'",
+            "!has(dyn(self).fps) || self.window != 'uniform'",
             "a uniform window spans the whole video, so it takes no fps",
         ),
         Rule("!has(self.maxChunks) || self.window == 'chunk'", "maxChunks needs window: chunk"),
@@ -145,8 +175,9 @@ class Video(Model):
     """Frames in each clip. Defaults to 81."""
     frame_buckets: Annotated[list[FrameCount], Field(min_length=1, max_length=32)] | None = None
     """Several clip lengths: a video takes the longest that it fills."""
-    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
-    """Resample to this rate, by timestamp. By default frames are taken as they come."""
+    fps: FrameRate | None = None
+    """A rate to resample to, by timestamp, or `source` to take the frames as they come. By default
+    a video that is faster than the model (16 for wan) is resampled to the model's rate."""
     window: Literal["head", "center", "uniform", "chunk"] = "head"
     """The first frames, the middle ones, frames spread from first to last, or one clip after
     another."""

@@ -182,7 +182,12 @@ def _key(number: int) -> str:
 
 
 def _read(output: Store, number: int) -> dict[str, Any]:
-    return json.loads(output.read(_key(number)))
+    """An entry is written whole, so one that is missing or damaged was spoilt from outside. It
+    reads as a release: whoever owned the output then is ousted by the next entry in any case."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        entry = json.loads(output.read(_key(number)))
+        return {"action": entry["action"], "owner": entry["owner"], "record": entry["record"]}
+    return {"action": "release", "owner": Owner(number, "", 0)._asdict()}
 
 
 def _last_number(output: Store) -> int:

@@ -144,7 +144,7 @@ def test_every_sample_that_is_left_out_says_why(run, tmp_path):
     }
     files = {f"{name}.json": text for name, text in captions.items()}
     files |= {f"{name}.png": None for name in [*captions, "alone"]}
-    files |= {"garbage.png": "<html>", "phone.HEIC": "x"}
+    files |= {"garbage.png": "<html>", "camera.CR3": "x"}
     assert list(run(files, caption={"key": "k"})) == ["good.png"]
     report = read_report(tmp_path / "out")
     expected = {
@@ -158,7 +158,7 @@ def test_every_sample_that_is_left_out_says_why(run, tmp_path):
         "pipe.png": ("failed", "a pipe"),
         "link.png": ("failed", "a broken link"),
         "video.mp4": ("skipped", "only images"),
-        "phone.HEIC": ("skipped", "not supported"),
+        "camera.CR3": ("skipped", "not supported"),
     }
     assert report.keys() == expected.keys()
     for name, (outcome, cause) in expected.items():

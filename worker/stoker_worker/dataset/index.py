@@ -36,6 +36,8 @@ class Row:
     video: bool = False
     start: float = 0.0  # seconds from the video's first frame
     fps: float = 0.0
+    alterations: tuple[str, ...] = ()  # what the decoder did beyond cropping and scaling
+    picks: str = ""  # a hash of the frames' times, if the model's rate or a pairing chose them
     shape: tuple[int, ...] = ()  # of vae_latent
 
     def example_id(self, sample_id: str) -> str:
@@ -56,6 +58,7 @@ class Media:
     hash: str
     blocks: list[tuple[int, int]] = field(default_factory=list)  # what `hash` covers; or all
     key: str  # of the recipe and weights that made the pixel tensors
+    rules: str = ""  # the key of the decoder's revision and of the model's frame rate
     rows: list[Row]
 
 
@@ -70,6 +73,7 @@ class Record:
     text: str = ""  # the key of the caption and the weights that made the text tensors
     tokens: int = 0
     caption_file: str = ""
+    caption_is_cut: bool = False  # it has more tokens than the text encoder takes
     streams: dict[str, Media] = field(default_factory=dict)
 
     @property

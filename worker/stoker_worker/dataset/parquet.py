@@ -1,6 +1,7 @@
 """Rows in FastVideo's Parquet layout, with our own columns after its."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -141,6 +142,13 @@ def _column(field: pa.Field, rows: list[dict[str, Any]]) -> pa.Array | pa.Chunke
 def _without_copy(data: pa.Buffer) -> pa.Array:
     offsets = pa.py_buffer(np.array([0, data.size], np.int32))
     return pa.Array.from_buffers(pa.binary(), 1, [None, offsets, data])
+
+
+def sample_ids(store: Store, key: str) -> list[str]:
+    """One for each row. A file that is damaged has none."""
+    with store.open(key) as stream, suppress(pa.ArrowException):
+        return pq.ParquetFile(stream).read(["sample_id"], use_threads=False)[0].to_pylist()
+    return []
 
 
 class StoredRow(NamedTuple):

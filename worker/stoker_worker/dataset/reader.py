@@ -110,6 +110,16 @@ class Dataset:
 
         return load(self.store.read(str(self.descriptor.empty_caption)))
 
+    def colour_warning(self) -> str | None:
+        """For a dataset from before the decoder's second revision, whose faults left no trace."""
+        if self.descriptor.recipe.get("decoder_revision", 1) > 1:
+            return None
+        return (
+            f"The dataset {self.store.url} was encoded by Stoker 0.1, and may hold false colours "
+            "(from cropped video of over 8 bits, or photos that are not sRGB), clips in slow "
+            "motion, or pairs out of step. Run its EncodeJob again, which redoes only such rows."
+        )
+
     def _changed(self, key: str) -> BadInput:
         return BadInput(
             "DatasetChanged",

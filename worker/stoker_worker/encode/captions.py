@@ -10,6 +10,8 @@ from stoker_worker.storage import Store, open_file
 from stoker_worker.tables import decode_text, lookup
 
 _MAX_FILE_BYTES = 16 * 2**20
+# Far more than any text encoder reads. A tokenizer takes 300 bytes of memory for each character.
+_MAX_CHARACTERS = 100_000
 
 
 def caption_of(sample: Sample, options: Caption, source: Store) -> str:
@@ -19,6 +21,11 @@ def caption_of(sample: Sample, options: Caption, source: Store) -> str:
         text, lacking = _read(sample.caption_file, options.key, source)
         if not text:
             without_caption(options, sample.files[0].path, lacking)
+    if len(text) > _MAX_CHARACTERS:
+        reason = f"its caption has {len(text):,} characters, over the limit of {_MAX_CHARACTERS:,}"
+        raise Excluded(
+            "failed", sample.caption_file or sample.files[0].path, f"{reason}: shorten it"
+        )
     return printable((options.prefix + text).replace("\r\n", "\n").strip())
 
 

@@ -18,6 +18,10 @@ def locate(source: Store, path: str) -> str:
     return path if _is_elsewhere(path) else source.locate(path)
 
 
+def is_same_place(first: str, second: str) -> bool:
+    return _resolved(first) == _resolved(second)
+
+
 def is_empty(file: SourcePath) -> bool:
     """Also true of a broken link and a pipe, which must not be opened."""
     return file.version.startswith("0:")
@@ -102,9 +106,10 @@ def _found(path: str, entry: Entry | None) -> SourcePath | None:
     return SourcePath(path, _version(entry)) if entry else None
 
 
+def _resolved(location: str) -> str:
+    return location if "://" in location else os.path.realpath(location)
+
+
 def _path_inside(source: Store, output: Store) -> str | None:
-    outer, inner = (
-        f"{str(path.resolve()) if (path := store.local_path()) else store.url}/"
-        for store in (source, output)
-    )
+    outer, inner = f"{_resolved(source.url)}/", f"{_resolved(output.url)}/"
     return inner.removeprefix(outer) if inner != outer and inner.startswith(outer) else None

@@ -1,7 +1,7 @@
 """What a run would do, found without loading weights or writing anything."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -11,14 +11,13 @@ from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Part, Record, Row
 from stoker_worker.device import usable_cores
 from stoker_worker.encode.captions import caption_of
-from stoker_worker.encode.files import locate
 from stoker_worker.encode.inventory import Inventory
 from stoker_worker.encode.overview import Overview
-from stoker_worker.encode.pairs import common_cuts
+from stoker_worker.encode.pairs import common_requests
 from stoker_worker.encode.plan import Plan
-from stoker_worker.encode.prepare import ask_decoder
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.sample import Excluded, Sample
+from stoker_worker.encode.revision import same_pixels
+from stoker_worker.encode.sample import Excluded, Sample, ask_decoder
 from stoker_worker.encode.source import open_source
 from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.recipe import Cut
@@ -39,9 +38,9 @@ def forecast(spec: EncodeJobSpec, probes: int) -> dict[str, Any]:
         totals.size += sum(file.size for file in part.files.values())
         for record in part.records:
             totals.overview.add(record)
-    unchanged, partly = totals.add_planned(plan, probes)
+    unchanged = totals.add_planned(plan, probes)
     skipped, failed = totals.overview.count("skipped"), totals.overview.count("failed")
-    reuse = plan.tally["reused"] + unchanged
+    reuse = plan.tally["reused"] + unchanged + round(totals.confirmed)
     encode = max(0, plan.total - reuse - skipped - failed)
     return {
         "samples": plan.total,
@@ -49,20 +48,21 @@ def forecast(spec: EncodeJobSpec, probes: int) -> dict[str, Any]:
         "reuse": reuse,
         "skipped": skipped,
         "failed": failed,
-        "partlyReused": min(partly, encode),
-        "removedRows": plan.removed_rows,
+        "partlyReused": min(round(totals.partly), encode),
+        "removedRows": plan.removed_rows + round(totals.lost_rows),
         "opened": min(probes, len(plan) - unchanged),
         "estimated": len(plan) - unchanged > probes,
         "streams": list(filter(None, recipe.streams)),
         "bytes": round(totals.size),
         **totals.overview.to_dict(),
-        "refusal": _refusal(plan),
+        "ignored": dict(plan.ignored.most_common()),
+        "refusal": _refusal(plan, round(totals.lost_rows), totals.overview.commonest()),
     }
 
 
-def _refusal(plan: Plan) -> str | None:
+def _refusal(plan: Plan, lost_rows: int, example: str) -> str | None:
     try:
-        plan.check_removals()
+        plan.check_removals(lost_rows, example)
     except BadInput as error:
         return error.message
     return None
@@ -72,34 +72,31 @@ class _Totals:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._source = recipe, open_store(recipe.spec.source.path)
         self.overview, self.size = Overview(), 0.0
+        self.confirmed = 0.0  # samples that are decoded again, and turn out as they were
+        self.partly = 0.0  # samples that keep some of their latents
+        self.lost_rows = 0.0  # of samples that give none any more
 
-    def add_planned(self, plan: Plan, probes: int) -> tuple[int, int]:
-        """Returns how many are only copied, and how many others keep some of their tensors."""
+    def add_planned(self, plan: Plan, probes: int) -> int:
+        """Returns how many are only copied."""
         draws = random.Random(0)
         drawn: list[Sample] = []
-        unchanged = partly = changed = 0
+        unchanged = changed = 0
         for sample in plan.samples():
             earlier = Record.decode(sample.earlier.record) if sample.earlier else None
             if sample.earlier and earlier and _is_copy(sample, earlier, len(sample.earlier.files)):
                 unchanged += 1
-                self._add(
-                    {s: media.rows for s, media in earlier.streams.items()}, sample.caption, 1
-                )
+                self.overview.add(earlier)
+                self._add_size([media.rows for media in earlier.streams.values()], sample.caption)
                 continue
-            partly += earlier is not None and self._keeps_pixels(sample, earlier)
             changed += 1
             if len(drawn) < probes:
                 drawn.append(sample)
             elif (slot := draws.randrange(changed)) < probes:
                 drawn[slot] = sample
-        self._probe_all(drawn, changed / max(1, len(drawn)))
-        return unchanged, partly
+        self._probe_all(plan, drawn, changed / max(1, len(drawn)))
+        return unchanged
 
-    def _keeps_pixels(self, sample: Sample, earlier: Record) -> bool:
-        kept = {(m.file, m.version) for m in earlier.streams.values() if self._recipe.would_make(m)}
-        return any(file in kept for file in sample.files)
-
-    def _probe_all(self, samples: list[Sample], weight: float) -> None:
+    def _probe_all(self, plan: Plan, samples: list[Sample], weight: float) -> None:
         with (
             DecoderPool(self._recipe.spec.decoding.timeout_seconds) as decoders,
             ThreadPoolExecutor(min(16, usable_cores())) as threads,
@@ -107,21 +104,45 @@ class _Totals:
             probes = [threads.submit(self._probe, sample, decoders) for sample in samples]
             for sample, probe in zip(samples, probes, strict=True):
                 try:
-                    self._add(*probe.result(), weight)
+                    self._add_probed(sample, *probe.result(), weight)
                 except Excluded as problem:
                     self.overview.add(problem.record(sample.id, "", _NO_JOB), weight)
+                    self.lost_rows += weight * plan.at_risk.get(sample.id, 0)
 
     def _probe(self, sample: Sample, decoders: DecoderPool) -> tuple[dict[str, list[Cut]], str]:
         caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
-        probed = {}
-        for stream, file in zip(self._recipe.streams, sample.files, strict=True):
-            request = self._recipe.request(locate(self._source, file.path), sample.id)
-            probed[stream] = ask_decoder(file, partial(decoders.probe, request))
-        return common_cuts(probed), caption
+        files = dict(zip(self._recipe.streams, sample.files, strict=True))
+        requests = common_requests(self._recipe.requests(self._source, sample), files, decoders)
+        cuts = {s: ask_decoder(files[s], partial(decoders.probe, r)) for s, r in requests.items()}
+        return cuts, caption
 
-    def _add(self, streams: Mapping[str, Sequence[Row | Cut]], caption: str, weight: float) -> None:
-        self.overview.add_rows(next(iter(streams.values())), weight)
-        for rows in streams.values():
+    def _add_probed(
+        self, sample: Sample, cuts: dict[str, list[Cut]], caption: str, weight: float
+    ) -> None:
+        files = dict(zip(self._recipe.streams, sample.files, strict=True))
+        by_file = [(files[stream].path, each) for stream, each in cuts.items()]
+        self.overview.add_rows(by_file, self._recipe.cuts_caption(caption), weight)
+        self._add_size(cuts.values(), caption, weight)
+        if not sample.earlier:
+            return
+        earlier = Record.decode(sample.earlier.record)
+        kept = sum(
+            (media.file, media.version) == files.get(stream)
+            and stream in sample.earlier.files
+            and self._recipe.would_make(media)
+            and len(media.rows) == len(cuts[stream])
+            and all(map(same_pixels, media.rows, cuts[stream]))
+            for stream, media in earlier.streams.items()
+        )
+        if kept == len(cuts) and earlier.text == self._recipe.text_key(caption):
+            self.confirmed += weight
+        elif kept:
+            self.partly += weight
+
+    def _add_size(
+        self, streams: Iterable[Sequence[Row | Cut]], caption: str, weight: float = 1
+    ) -> None:
+        for rows in streams:
             sizes = (self._recipe.row_bytes(r.frames, r.height, r.width, caption) for r in rows)
             self.size += weight * sum(sizes)
 

@@ -1,54 +1,54 @@
-"""A sample's streams hold the same ids and shapes, so that one can condition another."""
+"""A sample's streams hold the same ids, shapes and moments, so that one can condition another."""
 
-from collections.abc import Callable, Sequence
+import math
 from dataclasses import replace
+from functools import partial
 
 from stoker_worker.dataset.index import Media, Row
-from stoker_worker.encode.sample import Excluded
-from stoker_worker.media.recipe import Cut, Request
+from stoker_worker.encode.sample import Excluded, SourcePath, ask_decoder
+from stoker_worker.media import geometry
+from stoker_worker.media.pool import DecoderPool
+from stoker_worker.media.recipe import Pairing, Request, Timing
 
 
 def common_requests(
-    requests: dict[str, Request], unchanged: dict[str, Media], probe: Callable[[str], list[Cut]]
-) -> tuple[dict[str, Request], dict[str, Media]]:
-    """Requests that give every stream the first one's bucket and the shortest one's length, and
-    the unchanged streams whose rows already have those."""
+    requests: dict[str, Request], files: dict[str, SourcePath], decoders: DecoderPool
+) -> dict[str, Request]:
+    """Requests that give every stream the first one's bucket, and every video one clock.
+
+    The shortest video comes first, so that it is the one named if the sample is too short.
+    """
     first = next(iter(requests.values()))
-    timing = first.timing
-    if first.framing.size and (
-        not timing or (len(timing.lengths) == 1 and timing.window != "chunk")
-    ):
-        return requests, unchanged  # only one shape is possible
-    probed = {stream: probe(stream) for stream in requests}
-    common = common_cuts(probed)
-    settled = {}
-    for stream, request in requests.items():
-        cuts = common[stream]
-        framing = replace(request.framing, size=(cuts[0].width, cuts[0].height))
-        if request.timing and cuts[0].video:
-            lengths = tuple(sorted({cut.frames for cut in cuts}))
-            total = sum(cut.frames for cut in cuts)
-            request = replace(
-                request, timing=replace(request.timing, lengths=lengths), max_frames=total
-            )
-        settled[stream] = replace(request, framing=framing)
-    fitting = {
-        s: media for s, media in unchanged.items() if _shapes(media.rows) == _shapes(common[s])
+    framing, timing = first.framing, first.timing
+    if len(requests) == 1 or (framing.size and not timing):
+        return requests
+    surveys = {s: ask_decoder(files[s], partial(decoders.survey, r)) for s, r in requests.items()}
+    source = next(iter(surveys.values())).size
+    size = framing.size or geometry.bucket(source, framing.resolution, framing.multiple_of)
+    requests = {s: replace(r, framing=replace(framing, size=size)) for s, r in requests.items()}
+    rates = {stream: survey.fps for stream, survey in surveys.items() if survey.fps}
+    if not timing or len(rates) < 2:
+        return requests
+
+    # No stream is asked for frames that the slowest lacks, unless the job names a higher rate.
+    fps = max(min(rates.values()), timing.fps or 0)
+    longest = Pairing(fps, _seconds_needed(timing, fps))
+    seconds = {
+        s: ask_decoder(files[s], partial(decoders.measure, replace(requests[s], pairing=longest)))
+        for s in rates
     }
-    return settled, fitting
+    shared = min(seconds.values())
+    for stream, own in seconds.items():
+        pairing = Pairing(fps, shared, is_longer=round(own * fps) > round(shared * fps))
+        requests[stream] = replace(requests[stream], pairing=pairing)
+    return dict(sorted(requests.items(), key=lambda item: seconds.get(item[0], math.inf)))
 
 
-def common_cuts(probed: dict[str, list[Cut]]) -> dict[str, list[Cut]]:
-    first = next(iter(probed.values()))[0]
-    videos = [cuts for cuts in probed.values() if cuts[0].video]
-    shortest = min(videos, key=lambda cuts: sum(cut.frames for cut in cuts), default=[])
-    return {
-        stream: [
-            replace(cut, width=first.width, height=first.height)
-            for cut in (shortest if cuts[0].video else cuts)
-        ]
-        for stream, cuts in probed.items()
-    }
+def _seconds_needed(timing: Timing, fps: float) -> float:
+    """How far a window can reach into a video, so that the rest of it need not be read."""
+    clips = {"head": 1, "chunk": timing.max_chunks}.get(timing.window)
+    slowest = min(fps, timing.fps or timing.max_fps or fps)
+    return (clips * timing.lengths[-1] + 1) / slowest if clips else math.inf
 
 
 def require_alike(streams: dict[str, Media]) -> None:
@@ -62,5 +62,5 @@ def require_alike(streams: dict[str, Media]) -> None:
             raise Excluded("failed", other.file, reason)
 
 
-def _shapes(rows: Sequence[Row | Cut]) -> list[tuple[int, int, int]]:
+def _shapes(rows: list[Row]) -> list[tuple[int, int, int]]:
     return [(row.frames, row.height, row.width) for row in rows]

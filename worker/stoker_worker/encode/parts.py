@@ -37,6 +37,7 @@ def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: s
         job=prepared.job,
         text=prepared.text_key,
         caption_file=printable(sample.caption_file),
+        caption_is_cut=prepared.caption_is_cut,
         tokens=text[TEXT].shape[0],
     )
     for stream, media in prepared.media.items():

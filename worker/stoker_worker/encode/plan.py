@@ -13,7 +13,7 @@ from stoker_worker.encode.inventory import Inventory
 from stoker_worker.encode.ledger import Tally, tally_of
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.encode.sample import Earlier, Sample
-from stoker_worker.encode.source import MISSING, scan
+from stoker_worker.encode.source import MISSING, is_mask, scan
 
 _SHARD_BYTES = 256 * 2**20
 _SHARD_SAMPLES = 64
@@ -29,6 +29,7 @@ class Plan:
     ) -> None:
         self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
         self.total = 0
+        self.ignored: Counter[str] = Counter()  # files that are no samples, by their kind
         self._settled: list[bytes] = []  # compressed
         self.tally: Tally = Counter()  # of the settled samples
         self.published_rows = 0
@@ -41,10 +42,17 @@ class Plan:
         # On disk, since the captions of a large table would not fit in memory.
         self._spool = tempfile.SpooledTemporaryFile(32 * 2**20)  # noqa: SIM115
         inventory.refuse_foreign_files()
+        inventory.refuse_own_table(recipe.spec.source)
         self._scan(beat)
         for part in inventory.published_parts():
-            self._count_published(part, self._take_up(part))
+            kept = self._take_up(part)
+            for record in part.records:
+                # Stoker 0.1 took masks for samples. Removing those is no sign of a lost source.
+                if record.id in kept or record.id in self._stamps or not _holds_mask(record):
+                    self._count_published(record.id, record.row_count, record.id in kept)
             beat()
+        for sample_id, rows in inventory.unindexed_rows().items():
+            self._count_published(sample_id, rows, kept=False)
         for part in inventory.staged_parts():
             self._take_up(part)
             beat()
@@ -70,7 +78,8 @@ class Plan:
         """Samples that are skipped or failed without a worker."""
         self._keep(Part("", {}, records))
 
-    def check_removals(self, more_rows: int = 0) -> None:
+    def check_removals(self, more_rows: int = 0, example: str = "") -> None:
+        """`more_rows` are of samples that turned out to give none, and `example` says why."""
         removed, rows = self.removed_rows + more_rows, self.published_rows
         # A table whose files are half gone fails the job anyway, so it must not remove them.
         too_many = 2 * removed > rows or 0 < rows <= 2 * self._missing_rows
@@ -78,14 +87,15 @@ class Plan:
             raise BadInput(
                 "TooManyRemovals",
                 f"This run would remove {removed:,} of the output's {rows:,} rows, since their "
-                f"samples left {self.recipe.spec.source.path} or can no longer be encoded. Nothing "
-                "was removed. Check that the source is whole, or set allowRemovals: true.",
+                f"samples left {self.recipe.spec.source.path} or can no longer be encoded. "
+                f"{example}{' ' * bool(example)}Nothing was removed. Check that the source is "
+                "whole, or set allowRemovals: true.",
             )
 
     def _scan(self, beat: Callable[[], None]) -> None:
         samples: list[Sample] = []
         excluded: list[Record] = []
-        for found in scan(self.recipe, self._inventory.output, self._job_uid):
+        for found in scan(self.recipe, self._inventory.output, self._job_uid, self.ignored):
             if isinstance(found, Record):
                 excluded.append(found)
                 if found.reason == MISSING:
@@ -143,15 +153,17 @@ class Plan:
                 self.removed_rows += self.at_risk.get(record.id, 0)
             self.at_risk.pop(record.id, None)
 
-    def _count_published(self, part: Part, kept: set[str]) -> None:
-        for record in part.records:
-            rows = record.row_count
-            self.published_rows += rows
-            if record.id in self._stamps:
-                self.at_risk[record.id] = rows
-            elif record.id not in kept:
-                self.removed_rows += rows
-                self._missing_rows += rows * (record.id in self._missing)
+    def _count_published(self, sample_id: str, rows: int, kept: bool) -> None:
+        self.published_rows += rows
+        if sample_id in self._stamps:
+            self.at_risk[sample_id] = rows
+        elif not kept:
+            self.removed_rows += rows
+            self._missing_rows += rows * (sample_id in self._missing)
+
+
+def _holds_mask(record: Record) -> bool:
+    return any(is_mask(media.file) for media in record.streams.values())
 
 
 def shard_sizes(samples: int, workers: int, sample_bytes: int) -> list[int]:

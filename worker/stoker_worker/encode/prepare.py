@@ -2,11 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,18 +12,17 @@ from stoker_worker.dataset.index import Media, Record, Row
 from stoker_worker.dataset.parquet import DamagedFile, RowReader, Tensors
 from stoker_worker.encode.batches import DeviceQueue, Guard
 from stoker_worker.encode.captions import caption_of
-from stoker_worker.encode.files import locate
 from stoker_worker.encode.pairs import common_requests, require_alike
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.sample import Excluded, Sample, SourcePath, printable
+from stoker_worker.encode.revision import same_pixels
+from stoker_worker.encode.sample import Excluded, Sample, SourcePath, ask_decoder, printable
 from stoker_worker.encode.suspects import marked
-from stoker_worker.media.pool import DecoderDied, DecoderPool
-from stoker_worker.media.recipe import Cut, Request, Skipped, Unusable
+from stoker_worker.media.pool import DecoderPool
+from stoker_worker.media.recipe import Cut, Request
 from stoker_worker.process import Process
 from stoker_worker.storage import Store, open_store
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -33,6 +30,7 @@ class Prepared:
     sample: Sample
     job: str = ""  # the earlier job's uid, as long as nothing is encoded anew
     caption: str = ""
+    caption_is_cut: bool = False
     text_key: str = ""
     text: Future[Tensors] | None = None
     media: dict[str, Media] = field(default_factory=dict)
@@ -81,6 +79,7 @@ class Preparer:
             prepared.caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
             prepared.text_key = self._recipe.text_key(prepared.caption)
             self._prepare_pixels(prepared, earlier)
+            prepared.caption_is_cut = self._recipe.cuts_caption(prepared.caption)
         except Excluded as problem:
             prepared.problem = problem.with_traceback(None)
             prepared.cancel()
@@ -96,36 +95,35 @@ class Preparer:
     def _prepare_pixels(self, prepared: Prepared, earlier: Record | None) -> None:
         sample, streams = prepared.sample, self._recipe.streams
         files = dict(zip(streams, sample.files, strict=True))
-        requests = {
-            stream: self._recipe.request(locate(self._source, file.path), sample.id)
-            for stream, file in files.items()
-        }
+        requests = self._recipe.requests(self._source, sample)
         unchanged = {
             stream: media
             for stream, media in (earlier.streams if earlier else {}).items()
             if stream in files and self._is_unchanged(media, files[stream], requests[stream])
         }
-        # Streams share their shapes, so a change to one may reshape the others.
-        earlier_streams = set(earlier.streams if earlier else ())
-        is_paired = max(len(files), len(earlier_streams)) > 1
-        if is_paired and not set(unchanged) == set(files) == earlier_streams:
-            requests, unchanged = common_requests(
-                requests,
-                unchanged,
-                lambda s: ask_decoder(files[s], partial(self._decoders.probe, requests[s])),
-            )
-        for stream, file in files.items():
-            media = unchanged.get(stream)
-            if media and (rows := self._read(sample, stream, media.rows)):
-                path = printable(file.path)
-                prepared.media[stream] = replace(media, file=path, version=file.version)
-                prepared.pixels[stream] = [self._pixels_of(tensors) for tensors in rows]
-                if earlier and earlier.text == prepared.text_key:
-                    prepared.text = self._text_of(rows[0])
-            else:
-                prepared.job = self._process.job_uid
-                ask_decoder(file, partial(self._decode, prepared, stream, file, requests[stream]))
+        # Streams share their shapes and their time, so a change to one may move the others' frames.
+        is_whole = earlier is not None and set(unchanged) == set(files) == set(earlier.streams)
+        is_settled = is_whole and all(m.rules == self._recipe.rules for m in unchanged.values())
+        if not (earlier and is_settled and self._copy(prepared, earlier, files)):
+            for stream, request in common_requests(requests, files, self._decoders).items():
+                held = unchanged[stream].rows if stream in unchanged else []
+                decode = partial(self._decode, prepared, stream, files[stream], request, held)
+                ask_decoder(files[stream], decode)
         require_alike(prepared.media)
+
+    def _copy(self, prepared: Prepared, earlier: Record, files: dict[str, SourcePath]) -> bool:
+        """False if a row is lost or damaged."""
+        streams = earlier.streams
+        read = {s: self._read(prepared.sample, s, media.rows) for s, media in streams.items()}
+        if not all(read.values()):
+            return False
+        for stream, media in streams.items():
+            path, version = files[stream]
+            prepared.media[stream] = replace(media, file=printable(path), version=version)
+            prepared.pixels[stream] = [self._pixels_of(tensors) for tensors in read[stream]]
+            if earlier.text == prepared.text_key:
+                prepared.text = self._text_of(read[stream][0])
+        return True
 
     def _is_unchanged(self, media: Media, file: SourcePath, request: Request) -> bool:
         if not self._recipe.would_make(media):
@@ -137,7 +135,10 @@ class Preparer:
             == media.hash
         )
 
-    def _decode(self, prepared: Prepared, stream: str, file: SourcePath, request: Request) -> None:
+    def _decode(
+        self, prepared: Prepared, stream: str, file: SourcePath, request: Request, held: list[Row]
+    ) -> None:
+        """`held` is what the same file gave before. A row that comes out the same is copied."""
         for abandoned in prepared.pixels.get(stream, ()):  # from a decoder that died
             abandoned.cancel()
         rows: list[Row] = []
@@ -147,8 +148,13 @@ class Preparer:
         def on_clip(cut: Cut, pixels: np.ndarray) -> None:
             nonlocal queueing
             arrived = time.monotonic()
+            same = [row for row in held[len(rows) : len(rows) + 1] if same_pixels(row, cut)]
             rows.append(Row(**asdict(cut)))
-            futures.append(self._device.add_clip(pixels, self._guard(prepared.sample)))
+            if stored := self._read(prepared.sample, stream, same):
+                futures.append(self._pixels_of(stored[0]))
+            else:
+                prepared.job = self._process.job_uid
+                futures.append(self._device.add_clip(pixels, self._guard(prepared.sample)))
             queueing += time.monotonic() - arrived
 
         digest = self._decoders.decode(request, on_clip)
@@ -160,6 +166,7 @@ class Preparer:
             hash=digest.hash,
             blocks=digest.blocks,
             key=self._recipe.pixel_key,
+            rules=self._recipe.rules,
             rows=rows,
         )
 
@@ -180,18 +187,6 @@ class Preparer:
 
     def _guard(self, sample: Sample) -> Guard | None:
         return partial(marked, self._output, self._process, sample.id) if sample.suspect else None
-
-
-def ask_decoder(file: SourcePath, question: Callable[[], T]) -> T:
-    """A decoder that dies gets a second try, since the file may not have been the cause."""
-    try:
-        try:
-            return question()
-        except DecoderDied:
-            return question()
-    except Unusable as error:
-        outcome = "skipped" if isinstance(error, Skipped) else "failed"
-        raise Excluded(outcome, file.path, str(error)) from None  # type: ignore[arg-type]
 
 
 def _done(tensors: Tensors) -> Future[Tensors]:

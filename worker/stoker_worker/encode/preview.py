@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +10,12 @@ from PIL import Image, ImageDraw, ImageOps
 
 from stoker_worker.dataset import Dataset, Variant
 from stoker_worker.dataset.descriptor import data_key
-from stoker_worker.dataset.index import Media, Row
+from stoker_worker.dataset.index import Media
 from stoker_worker.dataset.parquet import LATENT
 from stoker_worker.encode.files import locate
+from stoker_worker.encode.revision import request_like
 from stoker_worker.media.pool import DecoderPool
-from stoker_worker.media.recipe import Framing, Request, Timing, Unusable
+from stoker_worker.media.recipe import Request, Unusable
 from stoker_worker.models.encoder import Encoder
 from stoker_worker.models.hub import Hub
 from stoker_worker.storage import Store
@@ -35,7 +34,9 @@ def contact_sheet(dataset: Dataset, source: Store, samples: int) -> Image.Image:
     with DecoderPool(60) as decoders:
         for variant, media in _spread(dataset, samples):
             decoded = encoder.decode(dataset.read(variant)[LATENT].float()).numpy()
-            request = _request(locate(source, media.file), dataset.descriptor.recipe, variant.row)
+            request = request_like(
+                locate(source, media.file), dataset.descriptor.recipe, variant.row
+            )
             original = _first_clip(decoders, request)
             for frame in sorted({0, len(decoded) // 2, len(decoded) - 1}):
                 label = media.file + (f", frame {frame}" if variant.row.video else "")
@@ -60,15 +61,6 @@ def _spread(dataset: Dataset, samples: int) -> Iterator[tuple[Variant, Media]]:
     for number, (part, record) in enumerate(encoded):
         for stream, media in record.streams.items() if number in wanted else ():
             yield Variant(record.id, data_key(stream, part.name), media.rows[0]), media
-
-
-def _request(location: str, recipe: dict[str, Any], row: Row) -> Request:
-    """For a sample's first row alone."""
-    framing = Framing(size=(row.width, row.height), stretch=recipe["size"]["stretch"])
-    timing = None
-    if recipe["video"]:
-        timing = replace(Timing(**recipe["video"]), lengths=(row.frames,), max_chunks=1)
-    return Request(location, framing, timing, max_pixels=2 * row.source[0] * row.source[1] + 2**24)
 
 
 def _first_clip(decoders: DecoderPool, request: Request) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 The commit names the new index, and all that follows can be repeated by the next owner. What
 readers see only ever arrives by a move of a file that each new owner takes away, and only files
 that were listed before the commit are deleted. So an ousted owner that wakes up does no harm.
+Before any file gets a place in the output, a commit records that it is Stoker's.
 """
 
 import re
@@ -21,9 +22,8 @@ from stoker_worker.process import Process
 _THREADS = 48  # a move on S3 is a copy, which takes seconds
 _RUN = re.compile(rf"{re.escape(RUNS)}/[^/]+")
 _LIVE_RUN_FILE = re.compile(rf"{_RUN.pattern}/({re.escape(SHARDS)}|pending\.\w+)")
-_SIDE_FILE = re.compile(r"index-\w+\.jsonl\.gz|empty-caption-\w+\.safetensors")
 # FastVideo trusts this list of files for as long as the files in it exist.
-_FASTVIDEO_CACHE = re.compile(rf"([^/]+/)?({DATA_FOLDER}/)?map_style_cache(?=/)")
+_FASTVIDEO_CACHE = re.compile(rf"(([^/]+/)?({DATA_FOLDER}/)?map_style_cache)/file_info\.pkl")
 
 
 def fence_earlier_runs(inventory: Inventory, ownership: Ownership) -> None:
@@ -38,14 +38,24 @@ class Publisher:
         self._ownership, self._output, self._process = ownership, ownership.output, process
         self._run = f"{RUNS}/{run}"
 
-    def publish(self, lines: Iterable[bytes], summary: Summary, new: Descriptor) -> None:
+    def publish(
+        self,
+        lines: Iterable[bytes],
+        summary: Summary,
+        new: Descriptor,
+        side_files: dict[str, bytes],
+    ) -> None:
         output, pending = self._output, f"{self._run}/pending"
         inventory = Inventory(output)
+        inventory.refuse_foreign_files(side_files)
         moves = _moves(inventory, summary.parts)
-        wanted = {file.path for file in new.files} | {new.index, new.empty_caption}
+        wanted = {file.path for file in new.files} | {new.index, *filter(None, [new.empty_caption])}
         unwanted = [key for key in inventory.sizes if key not in wanted]
         stale_rows = list(filter(DATA_FILE.fullmatch, unwanted))
+        self._ownership.commit(inventory.record_with(wanted))
         # Whatever needs space is written first, so that a full disk leaves the old dataset.
+        for key, data in side_files.items():
+            output.write(key, data)
         write_index(output, new.index, lines)
         output.write(f"{pending}.report", summary.report())
         output.write(f"{pending}.descriptor", new.encode())
@@ -57,16 +67,25 @@ class Publisher:
             output.move(f"{pending}.changing", DESCRIPTOR)
         self._each(output.delete, stale_rows)
         self._each(lambda move: output.move(*move), moves)
-        self._each(output.delete_tree, _folders(_FASTVIDEO_CACHE, unwanted))
+        self._delete_fastvideo_caches(unwanted)
         output.move(f"{pending}.report", REPORT)
         output.move(f"{pending}.descriptor", DESCRIPTOR)
-        self._clear_away(unwanted)
+        self._clear_away(unwanted, inventory.side_files - wanted)
 
-    def _clear_away(self, unwanted: list[str]) -> None:
+    def _delete_fastvideo_caches(self, keys: list[str]) -> None:
+        """Those that list this dataset's files, and nothing else in their folders."""
+        for match in filter(None, map(_FASTVIDEO_CACHE.fullmatch, keys)):
+            cache, folder, is_among_rows = match[0], match[1], f"{DATA_FOLDER}/" in match[1]
+            if is_among_rows or f"{DATA_FOLDER}/part-".encode() in self._output.read(cache):
+                self._output.delete(cache)
+                if next(self._output.list(folder), None) is None:
+                    self._output.delete_tree(folder)
+
+    def _clear_away(self, unwanted: list[str], side_files: set[str]) -> None:
         self._output.delete(f"{self._run}/{SHARDS}")  # first, since it tells workers to stop
         # This attempt's plan stays, to tell a worker that starts late that the run is over.
         plans = {key for key in unwanted if key.startswith(PLANS)} - {plan_key(self._process)}
-        self._each(self._output.delete, [*plans, *filter(_SIDE_FILE.fullmatch, unwanted)])
+        self._each(self._output.delete, [*plans, *side_files])
         self._each(self._output.delete_tree, _folders(_RUN, unwanted) | {self._run})
 
     def _each(self, action: Callable[[Any], None], items: Iterable[Any]) -> None:

@@ -9,11 +9,17 @@ from stoker_api.encode import EncodeJobSpec, Size
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.descriptor import UNNAMED
 from stoker_worker.dataset.index import Media, key_of
+from stoker_worker.encode.files import locate
+from stoker_worker.encode.sample import Sample
 from stoker_worker.media.recipe import Framing, Request, Timing
 from stoker_worker.models.encoder import Encoder
+from stoker_worker.storage import Store
 
 # Raise this when the same file would decode to other pixels: datasets are then encoded again.
 DECODER_VERSION = 1
+# Raise this when only some files would, and give those an `Alteration` that `revision.py` compares.
+# Every file is then decoded again, but only those are encoded again.
+DECODER_REVISION = 2
 
 # Wan's gives 832x480 for 16:9.
 _DEFAULT_BUCKETS = {"wan": (624, 32), "sd": (512, 64)}
@@ -30,32 +36,45 @@ class Recipe:
         video = spec.video
         self.timing = None
         if encoder.geometry.video:
-            repeat = video.short == "repeatLast"
+            takes_model_rate = video.fps is None and video.window != "uniform"
             self.timing = Timing(
-                video.lengths,
-                video.fps,
-                video.window,
-                video.max_chunks,
-                repeat,
-                video.untagged_color,
+                lengths=video.lengths,
+                fps=None if video.fps == "source" else video.fps,
+                window=video.window,
+                max_chunks=video.max_chunks,
+                repeat_last=video.short == "repeatLast",
+                untagged_color=video.untagged_color,
+                max_fps=encoder.family.fps if takes_model_rate else None,
             )
         shaping = self.describe()
+        timing = shaping["video"] or {}
         # These only choose among the files, so changing them keeps the others' latents.
-        choosing = shaping["size"].pop("min_source"), (shaping["video"] or {}).pop("repeat_last", 0)
+        choosing = shaping["size"].pop("min_source"), timing.pop("repeat_last", 0)
+        # These change some files' pixels, and only decoding a file shows whether it is one of them.
+        self.rules = key_of(json.dumps([shaping.pop("decoder_revision"), timing.pop("max_fps", 0)]))
         self.pixel_key = key_of(json.dumps(shaping, sort_keys=True), encoder.pixel_key)
         self._text_key = key_of(encoder.text_key, spec.output.dtype)
         captions = spec.source.caption.model_dump_json(include={"key", "prefix", "missing"})
         self.key = key_of(
-            self.pixel_key, self._text_key, captions, json.dumps(choosing), *self.streams
+            self.pixel_key,
+            self.rules,
+            self._text_key,
+            captions,
+            json.dumps(choosing),
+            *self.streams,
         )
 
     def describe(self) -> dict[str, Any]:
-        described = {"decoder_version": DECODER_VERSION, "dtype": self.spec.output.dtype}
-        timing = asdict(self.timing) if self.timing else None
-        return described | {"size": asdict(self.framing), "video": timing}
+        return {
+            "decoder_version": DECODER_VERSION,
+            "decoder_revision": DECODER_REVISION,
+            "dtype": self.spec.output.dtype,
+            "size": asdict(self.framing),
+            "video": asdict(self.timing) if self.timing else None,
+        }
 
     def would_make(self, media: Media) -> bool:
-        """Whether the same file would give these rows again."""
+        """Whether the same file would give these rows again, under the same `rules`."""
         row, pads = media.rows[0], self.timing is not None and self.timing.repeat_last
         admitted = min(row.source) >= self.framing.min_source and (pads or not row.padded)
         return admitted and media.key == self.pixel_key
@@ -63,9 +82,16 @@ class Recipe:
     def text_key(self, caption: str) -> str:
         return key_of(self._text_key, caption)
 
-    def request(self, location: str, sample_id: str) -> Request:
+    def cuts_caption(self, caption: str) -> bool:
+        return self._encoder.cuts_caption(caption)
+
+    def requests(self, source: Store, sample: Sample) -> dict[str, Request]:
+        """For each stream, as if it were the only one."""
         limit = self.spec.decoding.max_pixels
-        return Request(location, self.framing, self.timing, limit, seed=sample_id)
+        return {
+            stream: Request(locate(source, file.path), self.framing, self.timing, limit, sample.id)
+            for stream, file in zip(self.streams, sample.files, strict=True)
+        }
 
     def row_bytes(self, frames: int, height: int, width: int, caption: str) -> int:
         shapes = self._encoder.pixel_shapes(frames, height, width).values()

@@ -1,10 +1,12 @@
 """An EncodeJob's process. Rank 0 plans and publishes; every rank encodes."""
 
 import logging
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 
 from stoker_api.encode import EncodeJobSpec
 from stoker_api.protocol import BadInput, Phase
@@ -13,6 +15,7 @@ from stoker_worker.dataset.index import Part
 from stoker_worker.encode.batches import DeviceQueue
 from stoker_worker.encode.inventory import Inventory
 from stoker_worker.encode.ledger import Ledger, plan_key
+from stoker_worker.encode.overview import describe_ignored
 from stoker_worker.encode.plan import Plan, shard_sizes
 from stoker_worker.encode.progress import Progress
 from stoker_worker.encode.publish import Publisher, fence_earlier_runs
@@ -90,6 +93,8 @@ class _Rank:
         inventory = Inventory(self._output)
         plan = Plan(self._recipe, inventory, process.job_uid, beat)
         plan.check_removals()
+        if plan.ignored:
+            process.note("ignored", f"In the source, {describe_ignored(plan.ignored)}.")
         suspects = Suspects(inventory, plan, process)
         fence_earlier_runs(inventory, ownership)
         last = [len(suspects.struck)] if suspects.struck else []
@@ -108,19 +113,29 @@ class _Rank:
             self._process.reporter.beat()
         if summary.outcomes.total() != plan.total:
             raise RuntimeError(f"{summary.outcomes.total()} outcomes for {plan.total} samples")
-        plan.check_removals(sum(plan.at_risk.get(record.id, 0) for record in summary.excluded))
+        lost_rows = sum(plan.at_risk.get(record.id, 0) for record in summary.excluded)
+        plan.check_removals(lost_rows, summary.overview.commonest())
+        has_rows = summary.outcomes["encoded"] > 0
+        empty_caption = f"empty-caption-{self._recipe.text_key('')}.safetensors"
         descriptor = summary.descriptor(
             source=open_store(self._spec.source.path).url,
             recipe=self._recipe.describe() | {"caption": self._spec.source.caption.to_dict()},
             model=self._describe_models(nothing_encoded=not len(plan)),
             key=self._recipe.key,
             streams=self._recipe.streams,
-            empty_caption=self._empty_caption() if summary.outcomes["encoded"] else None,
+            empty_caption=empty_caption if has_rows else None,
         )
+        is_lacking = has_rows and not self._holds_tensors(empty_caption)
+        side_files = {empty_caption: self._encode_empty_caption()} if is_lacking else {}
         self._process.reporter.phase(Phase.SAVE, "Publishing the dataset")
         Publisher(ownership, self._process, ledger.run).publish(
-            chain(plan.settled(), lines), summary, descriptor
+            chain(plan.settled(), lines), summary, descriptor, side_files
         )
+        for topic, text in summary.overview.notes().items():
+            self._process.note(topic, text)
+        if removed := plan.removed_rows + lost_rows:
+            why = "their samples left the source, or give no rows any more"
+            self._process.note("removed", f"Removed {removed:,} earlier rows: {why}.")
         return summary
 
     def _describe_models(self, nothing_encoded: bool) -> dict[str, Any]:
@@ -130,26 +145,27 @@ class _Rank:
             return earlier.model
         return self._encoder.describe()
 
-    def _empty_caption(self) -> str:
-        key = f"empty-caption-{self._recipe.text_key('')}.safetensors"
-        if not self._output.exists(key):
-            future = self._device.add_caption("")
-            while not future.done():
-                self._device.step(timeout=0, clips=False)
-            tensors = {name: tensor.to_torch() for name, tensor in future.result().items()}
-            self._output.write(key, save(tensors))
-        return key
+    def _holds_tensors(self, key: str) -> bool:
+        with suppress(FileNotFoundError, SafetensorError):
+            return bool(load(self._output.read(key)))
+        return False
+
+    def _encode_empty_caption(self) -> bytes:
+        future = self._device.add_caption("")
+        while not future.done():
+            self._device.step(timeout=0, clips=False)
+        return save({name: tensor.to_torch() for name, tensor in future.result().items()})
 
     def _judge(self, summary: Summary) -> None:
         total, failed = summary.outcomes.total(), summary.outcomes["failed"]
         listed = f"{self._output.locate(REPORT)} lists every cause."
         if not summary.outcomes["encoded"]:
-            example = summary.commonest(lambda record: True)
+            example = summary.overview.commonest()
             raise BadInput(
                 "NothingEncoded", f"None of the {total:,} samples was encoded. {example} {listed}"
             )
         if failed > self._spec.failures_allowed(total):
-            example = summary.commonest(lambda record: record.outcome == "failed")
+            example = summary.overview.commonest("failed")
             raise BadInput(
                 "TooManyFailures",
                 f"{failed:,} of {total:,} samples failed, over maxFailures "

@@ -1,8 +1,13 @@
 """One unit of work, as the plan hands it to a worker."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from stoker_worker.dataset.index import Record
+from stoker_worker.media.pool import DecoderDied
+from stoker_worker.media.recipe import Skipped, Unusable
+
+T = TypeVar("T")
 
 
 class SourcePath(NamedTuple):
@@ -45,6 +50,18 @@ class Excluded(Exception):
         return Record(
             id=sample_id, stamp=stamp, job=job_uid, outcome=self.outcome, file=file, reason=reason
         )
+
+
+def ask_decoder(file: SourcePath, question: Callable[[], T]) -> T:
+    """A decoder that dies gets a second try, since the file may not have been the cause."""
+    try:
+        try:
+            return question()
+        except DecoderDied:
+            return question()
+    except Unusable as error:
+        outcome = "skipped" if isinstance(error, Skipped) else "failed"
+        raise Excluded(outcome, file.path, str(error)) from None  # type: ignore[arg-type]
 
 
 def printable(text: str) -> str:

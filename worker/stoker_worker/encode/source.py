@@ -2,15 +2,17 @@
 
 import fnmatch
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from stoker_api.encode import Source
+from stoker_api.encode import Caption, Source
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Record, key_of
 from stoker_worker.encode.captions import without_caption
 from stoker_worker.encode.files import SourceFiles, is_empty, locate
+from stoker_worker.encode.overview import describe_ignored
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.encode.sample import Excluded, Sample, SourcePath, printable
 from stoker_worker.encode.templates import FILE_FIELDS, Template, file_fields
@@ -23,6 +25,8 @@ MISSING = "the file does not exist"
 _FILE_COLUMNS = ("file_name", "file", "path", "video", "image", "video_path", "image_path")
 _CAPTION_COLUMNS = ("caption", "text", "prompt")
 _MEDIA_SUFFIXES = media.IMAGE_SUFFIXES | media.VIDEO_SUFFIXES | media.UNSUPPORTED_SUFFIXES
+# OneTrainer keeps a picture's mask and its conditioning image beside it, under these names.
+_MASK = re.compile(r"-(mask|cond)label\.\w+$", re.IGNORECASE)
 
 Values = dict[str, str]
 
@@ -36,11 +40,17 @@ def open_source(spec: Source) -> Store:
     return source
 
 
-def scan(recipe: Recipe, output: Store, job_uid: str) -> Iterator[Sample | Record]:
-    """Each sample, or the record of why it is left out."""
+def is_mask(path: str) -> bool:
+    return _MASK.search(path) is not None
+
+
+def scan(
+    recipe: Recipe, output: Store, job_uid: str, ignored: Counter[str]
+) -> Iterator[Sample | Record]:
+    """Each sample, or the record of why it is left out. Other files are counted in `ignored`."""
     source = open_source(recipe.spec.source)
     with _explaining(source):
-        yield from _Scan(recipe, source, output).samples(job_uid)
+        yield from _Scan(recipe, source, output).samples(job_uid, ignored)
 
 
 @contextmanager
@@ -82,10 +92,13 @@ class _Scan:
             self._caption_column = self._only_column(_CAPTION_COLUMNS, "caption.column")
         self._columns = self._named_columns()
 
-    def samples(self, job_uid: str) -> Iterator[Sample | Record]:
+    def samples(self, job_uid: str, ignored: Counter[str]) -> Iterator[Sample | Record]:
         seen: dict[str, int | str] = {}
         for origin, path, values in self._rows() if self._spec.metadata else self._listed():
             if not self._include(path) or self._exclude(path):
+                continue
+            if kind := self._ignored_kind(path):
+                ignored[kind] += 1
                 continue
             values = file_fields(path) | values
             sample_id = printable((self._id.fill(values) if self._id else path) or f"line {origin}")
@@ -97,6 +110,7 @@ class _Scan:
                 yield problem.record(sample_id, "", job_uid)
         if not seen:
             where = self._spec.metadata or self._source.url
+            where += f" ({describe_ignored(ignored)})" if ignored else ""
             raise BadInput(
                 "InputEmpty",
                 f"No samples were found in {where}, so nothing was changed. Check source.path, "
@@ -104,9 +118,21 @@ class _Scan:
             )
 
     def _listed(self) -> Iterator[tuple[int | str, str, Values]]:
+        caption = self._spec.caption
+        caption_suffix = None
+        if caption.text is None and not caption.file_name:
+            caption_suffix = media.suffix_of(caption.file) if caption.file else _sidecar(caption)
         for path in self._files.visible():
-            if media.suffix_of(path) in _MEDIA_SUFFIXES:
+            if media.suffix_of(path) != caption_suffix:
                 yield path, path, {}
+
+    def _ignored_kind(self, path: str) -> str | None:
+        """What to count a file as, if it is no sample."""
+        if is_mask(path) and not (self._spec.streams and self._spec.metadata):
+            return "masks"
+        if self._spec.metadata or (suffix := media.suffix_of(path)) in _MEDIA_SUFFIXES:
+            return None
+        return printable(suffix) or "without a suffix"
 
     def _rows(self) -> Iterator[tuple[int | str, str, Values]]:
         for row in read_table(*self._table(), self._columns):
@@ -152,7 +178,7 @@ class _Scan:
             names = [self._files.tidy(self._caption_file.fill(values))]
             kind = self._caption_file.text
         else:
-            suffix = ".json" if options.key else ".txt"
+            suffix = _sidecar(options)
             names, kind = (
                 [path.rpartition(".")[0] + suffix, path + suffix],
                 f"{suffix} file beside it",
@@ -219,6 +245,11 @@ class _Scan:
             f"{where if self._spec.metadata else f'{first!r} and {second!r}'}. "
             "Remove one, or set source.id to a template that tells them apart.",
         )
+
+
+def _sidecar(caption: Caption) -> str:
+    """The suffix of a caption's file beside its media file."""
+    return ".json" if caption.key else ".txt"
 
 
 def _matcher(patterns: list[str]) -> Callable[[str], object]:

@@ -3,12 +3,13 @@
 import json
 import secrets
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stoker_worker.dataset.descriptor import Counts, DataFile, Descriptor, data_key
 from stoker_worker.dataset.index import Part, Record, key_of
+from stoker_worker.encode.overview import Overview
+from stoker_worker.encode.revision import revised
 
 
 @dataclass
@@ -16,24 +17,21 @@ class Summary:
     parts: list[Part] = field(default_factory=list)  # without their records
     outcomes: Counter[str] = field(default_factory=Counter)
     excluded: list[Record] = field(default_factory=list)
+    overview: Overview = field(default_factory=Overview)
     digest: int = 0
 
     def add(self, part: Part) -> None:
         self.parts.append(Part(part.name, part.files, []))
         for record in part.records:
             self.outcomes[record.outcome] += 1
+            self.overview.add(record)
             if record.outcome != "encoded":
                 self.excluded.append(record)
                 continue
-            media = (f"{s} {m.key} {m.hash}" for s, m in sorted(record.streams.items()))
+            media = (
+                f"{s} {m.key} {m.hash}{revised(m.rows)}" for s, m in sorted(record.streams.items())
+            )
             self.digest ^= int(key_of(record.id, record.text, *media), 16)  # in any order
-
-    def commonest(self, wanted: Callable[[Record], bool]) -> str:
-        """A sentence with one example of the commonest cause."""
-        records = list(filter(wanted, self.excluded))
-        cause = Counter(record.cause for record in records).most_common(1)[0][0]
-        example = next(record for record in records if record.cause == cause)
-        return f"For example, {example.file}: {example.reason}."
 
     def report(self) -> bytes:
         lines = (

@@ -13,6 +13,7 @@ from stoker_worker.dataset.descriptor import REPORT, data_key
 from stoker_worker.dataset.index import Part, Record, hash_of
 from stoker_worker.encode.captions import caption_of
 from stoker_worker.encode.files import locate
+from stoker_worker.encode.revision import request_like, wrong_before_revision_2
 from stoker_worker.encode.sample import Excluded, Sample, SourcePath
 from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.recipe import Unusable
@@ -56,6 +57,7 @@ class _Checker:
     ) -> None:
         self._store, self._sizes = dataset.store, sizes
         self._source, self._decoders = source, decoders
+        self._recipe, self._is_doubtful = dataset.descriptor.recipe, bool(dataset.colour_warning())
         self._caption = Caption.model_validate(dataset.descriptor.recipe["caption"])
 
     def check(self, part: Part) -> Iterator[str]:
@@ -87,9 +89,14 @@ class _Checker:
     def _check_sources(self, record: Record, caption: str | None, source: Store) -> Iterator[str]:
         changed = "has changed since it was encoded: touch it, and run the EncodeJob again"
         for media in record.streams.values():
+            location = locate(source, media.file)
             try:
-                if self._decoders.hash(locate(source, media.file), media.blocks) != media.hash:
+                if self._decoders.hash(location, media.blocks) != media.hash:
                     yield f"{media.file} {changed}"
+                elif self._is_doubtful and wrong_before_revision_2(
+                    self._decoders.probe(request_like(location, self._recipe, media.rows[0]))
+                ):
+                    yield f"{media.file} was decoded wrongly by Stoker 0.1: run the EncodeJob again"
             except Unusable as error:
                 yield f"{media.file} {error}"
         if record.caption_file and caption is not None:

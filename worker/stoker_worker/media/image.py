@@ -7,24 +7,38 @@ from dataclasses import replace
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from stoker_worker.media import geometry
-from stoker_worker.media.recipe import Cut, Request
+from stoker_worker.media.alterations import Alteration
+from stoker_worker.media.colour import Colours
+from stoker_worker.media.recipe import Cut, Request, suffix_of
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.media.windows import Frame
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI")
+_HEIF_BRANDS = {
+    f"ftyp{brand}".encode() for brand in ("heic", "heix", "heim", "heis", "mif1", "msf1")
+}
+_QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 # A JPEG is shrunk as it is decoded, but only to this multiple of its final size.
 _DRAFT_MARGIN = 1.5
 _DEFAULT_FRAME_MILLISECONDS = 100  # what browsers show for a delay of zero
 
 
-def open_image(file: SourceFile, max_pixels: int) -> Image.Image | None:
+def open_image(file: SourceFile, request: Request) -> Image.Image | None:
     """Reads only the header. None if this is no image."""
     Image.MAX_IMAGE_PIXELS = None  # our own limit applies
+    formats = list(_FORMATS)
+    if suffix_of(request.location) in (".tga", ".dib"):  # these have no signature to go by
+        formats += ["TGA", "DIB"]
+    if file.head(12)[4:] in _HEIF_BRANDS:
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener(depth_images=False, aux_images=False, decode_threads=1)
+        formats.append("HEIF")
     try:
-        image = Image.open(file, formats=_FORMATS)  # type: ignore[arg-type]
+        image = Image.open(file, formats=formats)  # type: ignore[arg-type]
     except UnidentifiedImageError:
         return None
-    geometry.check_pixels(*image.size, max_pixels)
+    geometry.check_pixels(*image.size, request.max_pixels)
     return image
 
 
@@ -33,43 +47,48 @@ def is_animated(image: Image.Image) -> bool:
     return image.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(image, "is_animated", False)
 
 
-def still_cuts(image: Image.Image, request: Request) -> list[Cut]:
-    # Pillow turns a TIFF itself.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
-        5,
-        6,
-        7,
-        8,
-    )
-    centre = geometry.centre_cut(image.size[::-1] if turned else image.size, request.framing)
-    crops = [centre] + [
-        replace(centre, crop=crop, box=geometry.extra_box(centre, request.seed, crop))
-        for crop in range(1, request.framing.crops)
-    ]
-    flips = (False, True) if request.framing.flip else (False,)
-    return [replace(cut, flip=flip) for cut in crops for flip in flips]
+class Still:
+    """A photo, or the first frame of an animation."""
+
+    def __init__(self, image: Image.Image, file: SourceFile) -> None:
+        self._image, self._colours = image, Colours.of(image, file)
+        # Pillow turns a TIFF itself.
+        orientation = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
+        self.size = image.size[::-1] if orientation in _QUARTER_TURNS else image.size
+
+    def cuts(self, request: Request) -> list[Cut]:
+        alterations = self._colours.alterations
+        if is_animated(self._image):
+            alterations |= {Alteration.FIRST_FRAME}
+        if _is_transparent(self._image):
+            alterations |= {Alteration.OVER_WHITE}
+        centre = geometry.centre_cut(self.size, request.framing)
+        centre = replace(centre, alterations=tuple(sorted(alterations)))
+        crops = [centre] + [
+            replace(centre, crop=crop, box=geometry.extra_box(centre, request.seed, crop))
+            for crop in range(1, request.framing.crops)
+        ]
+        flips = (False, True) if request.framing.flip else (False,)
+        return [replace(cut, flip=flip) for cut in crops for flip in flips]
+
+    def pictures(self, request: Request) -> Iterator[tuple[Cut, bytes]]:
+        image, cuts = self._image, self.cuts(request)
+        scale = _DRAFT_MARGIN * max(_scale(cut) for cut in cuts)
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        ImageOps.exif_transpose(image, in_place=True)
+        upright = self._colours.flatten(image)
+        for cut in cuts:
+            if not cut.flip:
+                fitted = self._colours.to_srgb(_fit(upright, cut))
+            yield cut, (ImageOps.mirror(fitted) if cut.flip else fitted).tobytes()
 
 
-def stills(image: Image.Image, request: Request) -> Iterator[tuple[Cut, bytes]]:
-    cuts = still_cuts(image, request)
-    scale = _DRAFT_MARGIN * max(_scale(cut) for cut in cuts)
-    image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-    ImageOps.exif_transpose(image, in_place=True)
-    upright = to_rgb(image)
-    for cut in cuts:
-        if not cut.flip:
-            fitted = _fit(upright, cut)
-        yield cut, (ImageOps.mirror(fitted) if cut.flip else fitted).tobytes()
-
-
-def to_rgb(image: Image.Image) -> Image.Image:
-    """8-bit RGB, over white where it is transparent."""
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these
-        white = 1.0 if image.mode == "F" else 65535
-        image = image.convert("F").point(lambda level: level * (255 / white) + 0.5).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _is_transparent(image: Image.Image) -> bool:
+    """Many pictures have an alpha channel and make no use of it."""
+    if not image.has_transparency_data:
+        return False
+    with_alpha = image if "A" in image.getbands() else image.convert("RGBA")
+    return with_alpha.getchannel("A").getextrema() != (255, 255)
 
 
 def _scale(cut: Cut) -> float:
@@ -94,7 +113,10 @@ class Animation:
 
     def __init__(self, image: Image.Image, file: SourceFile, max_pixels: int) -> None:
         self._image, self._file, self._max_pixels = image, file, max_pixels
+        self._colours = Colours.of(image, file)
         self.size = image.size
+        self.stated_fps: float | None = None
+        self.alterations = set(self._colours.alterations)
 
     def frames(self) -> Iterator[Frame]:
         time = 0.0
@@ -114,4 +136,9 @@ class Animation:
         return self.frames()
 
     def render(self, frame: Frame, cut: Cut) -> bytes:
-        return _fit(to_rgb(frame.picture), cut).tobytes()
+        if _is_transparent(frame.picture):
+            self.alterations.add(Alteration.OVER_WHITE)
+        return self._colours.to_srgb(_fit(self._colours.flatten(frame.picture), cut)).tobytes()
+
+    def foresee(self, cut: Cut) -> None:
+        self.render(next(self.frames()), cut)

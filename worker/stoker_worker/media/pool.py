@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from stoker_worker.media.pixels import map_pixels
-from stoker_worker.media.recipe import Cut, Digest, Request, Unusable
+from stoker_worker.media.recipe import Cut, Digest, Request, Survey, Unusable
 
 # Codecs leak, so a decoder is replaced after this many files.
 _FILES_PER_PROCESS = 2000
@@ -56,6 +56,12 @@ class DecoderPool:
 
     def probe(self, request: Request) -> list[Cut]:
         return self._call("probe", request.location, request)
+
+    def survey(self, request: Request) -> Survey:
+        return self._call("survey", request.location, request)
+
+    def measure(self, request: Request) -> float:
+        return self._call("measure", request.location, request)
 
     def hash(self, location: str, blocks: list[tuple[int, int]]) -> str:
         return self._call("hash", location, blocks).hash

@@ -3,48 +3,21 @@
 import posixpath
 from dataclasses import dataclass
 
-IMAGE_SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".apng",
-        ".webp",
-        ".gif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".avif",
-        ".jp2",
-    ]
+
+def _suffixes(*groups: str) -> frozenset[str]:
+    return frozenset(f".{name}" for group in groups for name in group.split())
+
+
+IMAGE_SUFFIXES = _suffixes(
+    "jpg jpeg jpe jfif mpo png apng webp gif bmp dib tif tiff avif heic heif hif",
+    "jp2 j2k jpf jpx tga pbm pgm ppm pnm qoi",
 )
-VIDEO_SUFFIXES = frozenset(
-    [
-        ".mp4",
-        ".m4v",
-        ".mov",
-        ".mkv",
-        ".webm",
-        ".avi",
-        ".mpg",
-        ".mpeg",
-        ".ts",
-        ".mts",
-        ".m2ts",
-        ".wmv",
-        ".flv",
-        ".3gp",
-        ".ogv",
-        ".mxf",
-        ".y4m",
-    ]
+VIDEO_SUFFIXES = _suffixes(
+    "mp4 m4v mov qt 3gp 3g2 f4v mkv webm avi divx wmv asf flv ogv ogm rm rmvb",
+    "mpg mpeg mpe m1v m2v vob ts mts m2t m2ts dv mxf nut ivf y4m",
 )
-# Listed, so that they are reported rather than passed over.
-UNSUPPORTED_SUFFIXES = frozenset(
-    [".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"]
-)
+# Listed, so that each is reported as a skipped sample.
+UNSUPPORTED_SUFFIXES = _suffixes("jxl exr dng cr2 cr3 nef arw raf orf rw2 pef srw")
 MAX_CHUNKS = 256  # a sample's rows are held in memory until all are encoded
 NO_VIDEO = "is a video, and this model encodes only images"
 
@@ -82,6 +55,24 @@ class Timing:
     max_chunks: int | None = None
     repeat_last: bool = False
     untagged_color: str = "bt601"
+    max_fps: float | None = None  # without `fps`, a faster video is resampled to this
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The frame rate and the span of time that all of a sample's videos share."""
+
+    fps: float
+    seconds: float
+    is_longer: bool = False  # this video goes on past that span
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What must be known of each of a sample's files before any is cut."""
+
+    size: tuple[int, int]  # upright, in square pixels
+    fps: float | None  # None for a still image
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,7 @@ class Request:
     timing: Timing | None  # None for a model that takes only images
     max_pixels: int
     seed: str = ""  # places an image's extra crops
-    max_frames: int | None = None  # over all chunks, to match a shorter stream
+    pairing: Pairing | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +101,8 @@ class Cut:
     chunk: int | None = None
     start: float = 0.0
     fps: float = 0.0
+    alterations: tuple[str, ...] = ()
+    picks: str = ""  # a hash of the frames' times, if the model's rate or a pairing chose them
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-from stoker_worker.media.decode import decode, probe
+from stoker_worker.media.decode import decode, measure, probe, survey
 from stoker_worker.media.recipe import Unusable
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.storage import open_file
 
 _BEAT_SECONDS = 0.25
+_QUESTIONS = {"probe": probe, "survey": survey, "measure": measure}
 
 
 class Server:
@@ -39,8 +40,8 @@ class Server:
     def _perform(self, task: str, file: SourceFile, argument: Any) -> Any:
         if task == "hash":
             return file.digest_of(argument)
-        if task == "probe":
-            return probe(file, argument)
+        if task in _QUESTIONS:
+            return _QUESTIONS[task](file, argument)
         for cut, pixels in decode(file, argument):
             with pixels:
                 pixels.flush()

@@ -44,6 +44,10 @@ class SourceFile(io.RawIOBase):
         self._cover(blocks or [(0, self._count)])
         return self.digest()
 
+    def head(self, count: int) -> bytes:
+        """The first bytes, wherever the position is."""
+        return bytes(self._block(0)[:count])
+
     def readable(self) -> bool:
         return True
 

@@ -9,10 +9,7 @@ _EBML, _SEGMENT = bytes.fromhex("1a45dfa3"), bytes.fromhex("18538067")
 
 def promised_size(file: SourceFile, stream: VideoStream) -> int:
     """In bytes, at least; 0 for a format that does not say."""
-    position = file.tell()
-    file.seek(0)
-    head = file.read(256) or b""
-    file.seek(position)
+    head = file.head(256)
     if head.startswith(_EBML):
         return _matroska_size(head)
     if head.startswith(b"RIFF"):

@@ -12,14 +12,17 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from stoker_worker.media import geometry
-from stoker_worker.media.recipe import Cut, Unusable
+from stoker_worker.media.alterations import Alteration
+from stoker_worker.media.recipe import Cut, Request, Unusable
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.media.truncation import promised_size
-from stoker_worker.media.video_picture import Orientation, to_rgb
+from stoker_worker.media.video_picture import Picture, Renderer, deinterlace
+from stoker_worker.media.video_stream import can_be_joined, pictures_of
 from stoker_worker.media.windows import Frame, TimelineWrong
 
 _REORDERED_FRAMES = 32  # packets come in decoding order, at most this far from their turn
 _SHORTEST_JUMP_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0  # the ffmpeg command also takes a longer one for a join
 
 
 @contextmanager
@@ -33,29 +36,36 @@ def _explaining() -> Iterator[None]:
 class Video:
     """A `Movie`. No header's frame count is believed, and damage is never concealed."""
 
-    def __init__(self, file: SourceFile, max_pixels: int, untagged_color: str) -> None:
-        self._file, self._max_pixels, self._untagged_color = file, max_pixels, untagged_color
+    def __init__(self, file: SourceFile, request: Request) -> None:
+        assert request.timing
+        self._file, self._max_pixels = file, request.max_pixels
         self._keyframes: list[float] = []
         with self._open() as (container, stream):
-            geometry.check_pixels(stream.width, stream.height, max_pixels)
+            geometry.check_pixels(stream.width, stream.height, request.max_pixels)
             if (promised := promised_size(file, stream)) > file.size:
                 raise Unusable(f"truncated: it has {file.size:,} of {promised:,} bytes")
-            first = next(self._decode(container, stream), None)
-            if first is None:
+            if (first := next(self._decode(container, stream), None)) is None:
                 raise Unusable("has no frames")
-            self._origin = first.pts or 0
+            self._first, self._origin = first, first.pts or 0
             self._tick = stream.time_base or Fraction(1, 90_000)
             self._period = float(1 / (stream.guessed_rate or stream.average_rate or 25))
-            self._orientation = Orientation.of(first)
-            width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
-        self.size = (first.height, width) if self._orientation.transposed else (width, first.height)
+        self._renderer = Renderer(first, request.framing.stretch, request.timing.untagged_color)
+        self.size, self.alterations = self._renderer.upright_size(first), self._renderer.alterations
+        self.stated_fps: float | None = 1 / self._period
 
     def frames(self) -> Iterator[Frame]:
-        time = -self._period
+        time, shift = -self._period, 0.0
         with self._open() as (container, stream):
+            # AVI stores only the order of decoding, which for these is not that of the frames.
+            is_shuffled = container.format.name == "avi" and stream.name in ("h264", "hevc")
             for picture in self._decode(container, stream):
-                stated = time if picture.pts is None else self._time(picture.pts)
-                time = stated if stated > time else time + self._period
+                counted = time + self._period
+                stated = counted if picture.pts is None else self._time(picture.pts) + shift
+                is_join = can_be_joined(container) and _is_join(stated - time)
+                if is_join or (is_shuffled and abs(stated - counted) > self._period / 2):
+                    self.alterations.add(Alteration.RETIMED)
+                    stated, shift = counted, shift + counted - stated
+                time = stated if stated > time else counted
                 yield Frame(time, self._duration(picture.duration), picture)
 
     def timeline(self) -> Iterator[Frame]:
@@ -63,11 +73,16 @@ class Video:
         with self._open() as (container, stream):
             if container.format.name == "avi":  # it stores only the order of decoding
                 raise TimelineWrong
+            last_dts = None
             for packet in container.demux(stream):
                 if not packet.size or packet.is_discard:
                     continue
                 if packet.pts is None:
                     raise TimelineWrong
+                if packet.dts is not None and can_be_joined(container):
+                    if last_dts is not None and _is_join((packet.dts - last_dts) * self._tick):
+                        raise TimelineWrong
+                    last_dts = packet.dts
                 if (time := self._time(packet.pts)) < 0:
                     continue
                 if packet.is_keyframe:
@@ -97,7 +112,10 @@ class Video:
                     raise TimelineWrong from error
 
     def render(self, frame: Frame, cut: Cut) -> np.ndarray:
-        return to_rgb(frame.picture, cut, self._orientation, self._untagged_color)
+        return self._renderer.render(frame.picture, cut)
+
+    def foresee(self, cut: Cut) -> None:
+        self._renderer.prepare(self._first, cut)
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, VideoStream]]:
@@ -116,18 +134,17 @@ class Video:
             stream.codec_context.options = {"max_pixels": str(self._max_pixels)}
             yield container, stream
 
-    def _decode(self, container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise Unusable("damaged or truncated: a packet is incomplete")
-            for picture in stream.decode(packet):
-                if picture.is_corrupt:
-                    raise Unusable(f"damaged: the frame at {picture.time or 0:.2f} s has errors")
-                self._file.on_progress()
-                yield picture
+    def _decode(self, container: InputContainer, stream: VideoStream) -> Iterator[Picture]:
+        for picture in deinterlace(pictures_of(container, stream)):
+            self._file.on_progress()
+            yield picture
 
     def _time(self, pts: int) -> float:
         return float((pts - self._origin) * self._tick)
 
     def _duration(self, ticks: int | None) -> float:
         return float(ticks * self._tick) if ticks and ticks > 0 else self._period
+
+
+def _is_join(seconds_since_the_last_frame: float | Fraction) -> bool:
+    return not 0 <= seconds_since_the_last_frame <= _LONGEST_PAUSE_SECONDS

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from stoker_worker.models import vae, wan, wan_condition
 from stoker_worker.models.family import Config, Tensors
 from stoker_worker.models.hub import Hub
 from stoker_worker.models.latents import Geometry, Normalisation
+from stoker_worker.models.loading import load_tokenizer
 from stoker_worker.models.parts import locate_parts, pinned
-from stoker_worker.models.text import TextEncoder
+from stoker_worker.models.text import TextEncoder, TokenLimit
 
 # Raise these when the same weights would give other numbers: every dataset is then encoded again.
 PIXEL_VERSION = 1
@@ -42,6 +43,9 @@ class Encoder:
         self._vae: Any = None
         self._pixels: _PixelModels | None = None
         self._text: list[TextEncoder] = []
+        # Of two text encoders, the last is the one whose every token the denoiser reads.
+        tokenizer = partial(load_tokenizer, self.parts.tokenizers[-1])
+        self.cuts_caption = TokenLimit(self._token_limit(), tokenizer).cuts
 
     @classmethod
     def from_description(
@@ -153,6 +157,12 @@ class Encoder:
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         """One `vae_latent` to uint8 [T, H, W, 3] on the host."""
         return vae.decode(self._load_vae(), latent)
+
+    def _token_limit(self) -> int:
+        config = self.parts.text_encoders[-1].config
+        config = config.get("text_config", config)
+        is_t5 = "d_model" in config
+        return self.parts.max_tokens if is_t5 else config.get("max_position_embeddings", 77)
 
     def _pixel_models(self, fp32: bool) -> _PixelModels:
         if fp32 and self._dtype != torch.float32:

@@ -26,6 +26,7 @@ class Family(ABC):
     max_tokens: ClassVar[int] = 512  # of T5
     pads_text: ClassVar[bool] = False  # the denoiser attends to the padding, so it is cached too
     is_video: ClassVar[bool] = False
+    fps: ClassVar[float | None] = None  # the rate at which a video model's frames play
     patch: ClassVar[int] = 2  # a latent's height and width are multiples of this
 
     scheduler: ClassVar[Config]  # for a model that comes without a pipeline

@@ -1,13 +1,13 @@
 """A text encoder with its tokenizer, and the two ways in which families run one."""
 
-import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-log = logging.getLogger(__name__)
+_SPECIAL_TOKENS = 3  # at most: a start, an end, and a mark for the first word
 
 
 @dataclass
@@ -15,7 +15,6 @@ class TextEncoder:
     model: Any
     tokenizer: Any
     max_tokens: int
-    _warned: bool = False
 
     def at_true_length(self, captions: Sequence[str]) -> list[torch.Tensor]:
         """Each caption's last hidden states, [length, width]. The denoiser masks the rest."""
@@ -33,7 +32,7 @@ class TextEncoder:
         return self.model(input_ids=self._on_device(tokens.input_ids), **options)
 
     def _tokenize(self, captions: Sequence[str], padding: str) -> Any:
-        tokens = self.tokenizer(
+        return self.tokenizer(
             list(captions),
             padding=padding,
             padding_side="right",
@@ -42,13 +41,22 @@ class TextEncoder:
             return_attention_mask=True,
             return_tensors="pt",
         )
-        if not self._warned and tokens.attention_mask.sum(dim=1).max() == self.max_tokens:
-            self._warned = True
-            name = type(self.model).__name__
-            log.warning(
-                "Some captions fill %s's %d tokens, and are cut there", name, self.max_tokens
-            )
-        return tokens
 
     def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.model.device, non_blocking=True)
+
+
+class TokenLimit:
+    """Tells which captions an encoder cuts, without its weights. Any thread may ask."""
+
+    def __init__(self, limit: int, load_tokenizer: Callable[[], Any]) -> None:
+        self._limit, self._load_tokenizer = limit, load_tokenizer
+        self._tokenizer: Any = None
+        self._lock = threading.Lock()
+
+    def cuts(self, caption: str) -> bool:
+        if len(caption.encode()) + _SPECIAL_TOKENS <= self._limit:  # a token has at least one byte
+            return False
+        with self._lock:
+            self._tokenizer = self._tokenizer or self._load_tokenizer()
+            return len(self._tokenizer(caption, verbose=False).input_ids) > self._limit

@@ -41,6 +41,7 @@ class Wan(Family):
     text_classes = ("UMT5EncoderModel",)
     denoiser_class = "WanTransformer3DModel"
     is_video = True
+    fps = 16.0
     scheduler: ClassVar[Config] = {
         "_class_name": "UniPCMultistepScheduler",
         "prediction_type": "flow_prediction",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import safetensors.torch
 import torch
@@ -143,11 +143,8 @@ def _read(location: str, size: tuple[int, int, int], source: Source) -> torch.Te
     """Fitted and timed as the dataset's own clips were."""
     frames, height, width = size
     recipe = source.dataset.descriptor.recipe
-    video = recipe["video"]
     framing = Framing((width, height), stretch=recipe["size"]["stretch"])
-    timing = Timing(
-        (frames,), video["fps"], repeat_last=True, untagged_color=video["untagged_color"]
-    )
+    timing = replace(Timing(**recipe["video"]), lengths=(frames,), window="head", repeat_last=True)
     store, key = open_file(location)
     try:
         with store.open(key) as stream:

@@ -1,0 +1,41 @@
+"""Whether a stored row is still what its unchanged file gives.
+
+A new revision of the decoder, the model's frame rate and a change to a paired stream each alter
+only some files. A decoder marks the cuts that they alter, so the others keep their tensors.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from stoker_worker.dataset.index import Row
+from stoker_worker.media.alterations import NEW_IN_REVISION_2
+from stoker_worker.media.recipe import Cut, Framing, Request, Timing
+
+_placement = attrgetter("chunk", "crop", "flip", "width", "height", "frames", "padded", "box")
+
+
+def same_pixels(row: Row, cut: Cut) -> bool:
+    """Given that both come from the same file, under the same `Recipe.pixel_key`."""
+    return _placement(row) == _placement(cut) and revised([row]) == revised([cut])
+
+
+def revised(rows: Sequence[Row | Cut]) -> str:
+    """The rows' marks, for the dataset's digest. Without any it is empty, so a dataset that the
+    first revision decoded rightly keeps its digest, and the runs that pin it can resume."""
+    marks = [[row.picks, *sorted(NEW_IN_REVISION_2.intersection(row.alterations))] for row in rows]
+    return "".join(f" {mark}" for each in marks for mark in each if mark)
+
+
+def wrong_before_revision_2(cuts: list[Cut]) -> bool:
+    return any(NEW_IN_REVISION_2.intersection(cut.alterations) for cut in cuts)
+
+
+def request_like(location: str, recipe: dict[str, Any], row: Row) -> Request:
+    """For a file's first row alone, under a descriptor's recipe."""
+    framing = Framing(size=(row.width, row.height), stretch=recipe["size"]["stretch"])
+    timing = None
+    if recipe["video"]:
+        timing = replace(Timing(**recipe["video"]), lengths=(row.frames,), max_chunks=1)
+    return Request(location, framing, timing, max_pixels=2 * row.source[0] * row.source[1] + 2**24)

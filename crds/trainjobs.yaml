@@ -661,13 +661,15 @@ spec:
                     minimum: 1
                     type: integer
                     description: Train for this many passes over the data. Without steps or epochs, one
-                      pass.
+                      pass, or for diffusion 1,000 steps if that is longer.
                   learningRate:
                     default: 0.0001
                     description: The rate at the end of the warm-up.
                     minimum: 0
                     type: number
                     x-kubernetes-validations:
+                    - message: 'must be at most 1: a usual rate is 1e-4, with a minus sign'
+                      rule: self <= 1.0
                     - message: cannot be changed, since it defines the job's result
                       rule: self == oldSelf
                   schedule:
@@ -803,6 +805,9 @@ spec:
                   rule: '!(has(self.steps) && has(self.epochs))'
                 - message: set warmupSteps or warmupRatio, not both
                   rule: '!(has(self.warmupSteps) && has(self.warmupRatio))'
+                - message: learningRate times weightDecay must be below 1, or each step would wipe the
+                    weights
+                  rule: self.learningRate * self.weightDecay < 1.0
                 - rule: has(self.schedule) == has(oldSelf.schedule)
                   message: schedule cannot be changed, since it defines the job's result
                 - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps)

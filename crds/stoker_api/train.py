@@ -12,6 +12,7 @@ from stoker_api.workers import JobSpec
 
 Metric = Literal["loss", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "rougeLsum", "exactMatch"]
 Schedule = Literal["linear", "cosine", "constant", "inverseSqrt"]
+_AT_MOST_ONE = Rule("self <= 1.0", "must be at most 1: a usual rate is 1e-4, with a minus sign")
 
 
 def _not_both(first: str, second: str) -> Rule:
@@ -21,7 +22,14 @@ def _not_both(first: str, second: str) -> Rule:
 class Training(Model):
     """The optimiser, the batch and the length of training."""
 
-    rules = (_not_both("steps", "epochs"), _not_both("warmupSteps", "warmupRatio"))
+    rules = (
+        _not_both("steps", "epochs"),
+        _not_both("warmupSteps", "warmupRatio"),
+        Rule(
+            "self.learningRate * self.weightDecay < 1.0",
+            "learningRate times weightDecay must be below 1, or each step would wipe the weights",
+        ),
+    )
 
     global_batch_size: Annotated[int, Immutable] = Field(8, ge=1, le=1_000_000)
     """The samples in one step, over all processes. An epoch's last step may have fewer."""
@@ -30,8 +38,9 @@ class Training(Model):
     steps: int | None = Field(None, ge=1, le=2**31 - 1)
     """Train for this many steps."""
     epochs: int | None = Field(None, ge=1, le=1_000_000)
-    """Train for this many passes over the data. Without steps or epochs, one pass."""
-    learning_rate: Annotated[float, Immutable] = Field(1e-4, ge=0)
+    """Train for this many passes over the data. Without steps or epochs, one pass, or
+    for diffusion 1,000 steps if that is longer."""
+    learning_rate: Annotated[float, _AT_MOST_ONE, Immutable] = Field(1e-4, ge=0)
     """The rate at the end of the warm-up."""
     schedule: Annotated[Schedule | None, Immutable] = None
     """How the rate falls after the warm-up. By default linear for seq2seq, and otherwise

@@ -1,8 +1,15 @@
-"""The checkpoint format: safetensors files, then a manifest of their hashes, written last."""
+"""The checkpoint format: safetensors files, then a manifest of their hashes, written last.
+
+Two kinds of mark, each named after a checkpoint's folder, tell what may be deleted:
+
+.stoker/changing/    it is being written or deleted. The mark lists the files to leave in it
+.stoker/set-aside/   a run went on from an earlier step, so this is neither used nor pruned
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import safetensors.torch
@@ -12,13 +19,14 @@ from torch import Tensor
 
 from stoker_api.protocol import BadInput
 from stoker_worker.ownership import Ownership
-from stoker_worker.storage import Buffer, Store
+from stoker_worker.storage import STATE_FOLDER, Buffer, Store
 from stoker_worker.train.parallel import local, local_span
 from stoker_worker.train.snapshot import Snapshot, SnapshotFile, Tensors
 
 FORMAT = 1
 FOLDER = "checkpoints"
 _MANIFEST = "checkpoint.json"
+_TENSOR_FILE = re.compile(r"(model|ema|optimizer)-\d+-\d+-[0-9a-f]{8}\.safetensors")
 _CHUNK_BYTES = 16 * 2**20
 
 Manifest = dict[str, Any]
@@ -39,20 +47,39 @@ class Checkpoints:
 
     def __init__(self, output: Store, beat: Callable[[], None], prefix: str = "step") -> None:
         self._store = output.child(FOLDER)
+        self._changing = output.child(f"{STATE_FOLDER}/changing")
+        self._set_aside = output.child(f"{STATE_FOLDER}/set-aside")
         self._beat, self._prefix = beat, prefix
 
     def steps(self) -> dict[int, bool]:
         """Every checkpoint's step, oldest first, and whether it was committed."""
         found: dict[int, bool] = {}
         for entry in self._store.list():
-            if match := re.fullmatch(rf"{self._prefix}-(\d+)/(.+)", entry.key):
+            match = re.fullmatch(rf"{self._prefix}-(\d{{8,}})/(.+)", entry.key)
+            if match and (match[2] == _MANIFEST or _TENSOR_FILE.fullmatch(match[2])):
                 found[int(match[1])] = found.get(int(match[1]), False) or match[2] == _MANIFEST
         return dict(sorted(found.items()))
 
     def committed(self) -> list[int]:
-        return [step for step, whole in self.steps().items() if whole]
+        """Those of this run, as it stands."""
+        aside = self._marked(self._set_aside)
+        return [step for step, whole in self.steps().items() if whole and step not in aside]
+
+    def torn(self) -> list[int]:
+        """Those whose writing or deletion was cut short. One that merely lacks its manifest is
+        damaged instead, and may hold the only copy of some weights."""
+        steps = self.steps()
+        return [step for step in self._marked(self._changing) if not steps.get(step)]
+
+    def begin_at(self, step: int) -> None:
+        for changing in self._marked(self._changing):
+            self.discard_torn(changing)
+        self._set_aside.delete(self._folder(step))
+        for later in (other for other in self.steps() if other > step):
+            self._set_aside.write(self._folder(later), b"")
 
     def write_files(self, step: int, rank: int, snapshot: Snapshot) -> list[dict[str, Any]]:
+        self._mark_changing(step, self._files_in(step))
         entries = []
         for number, file in enumerate(snapshot.files):
             digest = xxhash.xxh3_128()
@@ -75,10 +102,29 @@ class Checkpoints:
         if not self._store.create(key, data):
             ownership.check()
             self._store.write(key, data)
+        for marks in (self._set_aside, self._changing):
+            marks.delete(self._folder(content["step"]))
 
     def delete(self, step: int) -> None:
-        self._store.delete(f"{self._folder(step)}/{_MANIFEST}")  # first, so it never looks whole
-        self._store.delete_tree(self._folder(step))
+        """The files that its manifest lists, and no others that lie among them."""
+        with suppress(Damaged):
+            own = {_MANIFEST, *(file["name"] for file in self.manifest(step)["files"])}
+            self._mark_changing(step, self._files_in(step) - own)
+            self._store.delete(
+                f"{self._folder(step)}/{_MANIFEST}"
+            )  # first, so it never looks whole
+            self.discard_torn(step)
+
+    def discard_torn(self, step: int) -> None:
+        """End a change that gave no checkpoint, by deleting the tensors that belong to it."""
+        folder, files = self._folder(step), self._files_in(step)
+        with suppress(FileNotFoundError, ValueError):  # without its mark, nothing is known as torn
+            own = files - set(json.loads(self._changing.read(folder)))
+            for name in () if _MANIFEST in files else filter(_TENSOR_FILE.fullmatch, own):
+                self._store.delete(f"{folder}/{name}")
+            if not self._files_in(step):
+                self._store.delete_tree(folder)
+        self._changing.delete(folder)
 
     def manifest(self, step: int) -> Manifest:
         try:
@@ -133,6 +179,17 @@ class Checkpoints:
 
     def _folder(self, step: int) -> str:
         return step_name(step, self._prefix)
+
+    def _files_in(self, step: int) -> set[str]:
+        return {entry.key for entry in self._store.child(self._folder(step)).list()}
+
+    def _mark_changing(self, step: int, to_leave: set[str]) -> None:
+        """Of several ranks the first one's mark stands, which it made before any of them wrote."""
+        self._changing.create(self._folder(step), json.dumps(sorted(to_leave)).encode())
+
+    def _marked(self, marks: Store) -> list[int]:
+        names = (entry.key.rpartition("-") for entry in marks.list())
+        return sorted(int(step) for prefix, _, step in names if prefix == self._prefix)
 
     def _read(self, step: int, name: str) -> bytes:
         try:

@@ -1,9 +1,11 @@
 """Runs evaluations, and judges them: the best step, and when to stop early."""
 
 import logging
+import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -11,7 +13,7 @@ import torch
 from stoker_worker.device import is_out_of_memory
 from stoker_worker.train import memory
 from stoker_worker.train.group import PeerOutOfMemory
-from stoker_worker.train.history import History, finite
+from stoker_worker.train.history import History
 from stoker_worker.train.step import Stepper
 from stoker_worker.train.task import Scores, Task
 
@@ -37,7 +39,8 @@ class Judge:
     def __init__(self, task: Task, history: History) -> None:
         self.metric = task.context.spec.evaluation.metric or task.default_metric
         self._patience = task.context.spec.evaluation.patience
-        self._reporter, self._history = task.context.process.reporter, history
+        self._process, self._history = task.context.process, history
+        self._reporter = self._process.reporter
         self._scores: dict[int, Scores] = {}
         self._awaited: dict[int, Future[Scores]] = {}
         self._lock = threading.Lock()
@@ -51,7 +54,7 @@ class Judge:
         with self._lock:
             self._awaited.pop(step, None)
             if step not in self._scores:
-                self._scores[step] = finite(scores)
+                self._scores[step] = self._finite(step, scores)
                 self._publish(step)
 
     def restore(self, evaluations: Mapping[int, Scores]) -> None:
@@ -88,6 +91,13 @@ class Judge:
         if not future.cancelled() and not future.exception():  # `before` raises the error
             self.add(step, future.result())
 
+    def _finite(self, step: int, scores: Scores) -> Scores:
+        """JSON, and so the history, has no NaN."""
+        if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
+            text = f"The {', '.join(broken)} of step {step:,}'s evaluation is not finite."
+            self._process.note("scores", text)
+        return {name: float(value) for name, value in scores.items() if name not in broken}
+
     def _publish(self, step: int) -> None:
         self._history.add_evaluation(step, self._scores[step])
         figures = ", ".join(f"{name} {value:.4g}" for name, value in self._scores[step].items())
@@ -103,17 +113,31 @@ class Judge:
 def evaluate(task: Task, stepper: Stepper, step: int) -> Scores | Future[Scores]:
     """On every rank. It leaves the weights and the training budget as they were."""
     budget = stepper.budget
+    with _in_evaluation(task, stepper):
+        while (scores := _attempt(task, step, budget)) is None:
+            costs = [task.cost(sample, 0) for sample in stepper.order.samples(1)]
+            task.release_memory()
+            if budget < min(costs):
+                raise memory.does_not_fit("Evaluating one sample")
+            budget = memory.shrink(task.context, min(budget, 8 * sum(costs)) // 2)
+    return scores
+
+
+def sample(task: Task, stepper: Stepper, step: int) -> int:
+    """On every rank. Returns how many samples were made."""
+    if not task.has_prompts:
+        return 0
+    with _in_evaluation(task, stepper), task.context.process.reporter.stage("evaluate"):
+        return task.sample(step)
+
+
+@contextmanager
+def _in_evaluation(task: Task, stepper: Stepper) -> Iterator[None]:
     task.model.eval()
     try:
         with torch.no_grad(), stepper.average.in_the_model():
-            while (scores := _attempt(task, step, budget)) is None:
-                costs = [task.cost(sample, 0) for sample in stepper.order.samples(1)]
-                task.release_memory()
-                if budget < min(costs):
-                    raise memory.does_not_fit("Evaluating one sample")
-                budget = memory.shrink(task.context, min(budget, 8 * sum(costs)) // 2)
+            yield
             stepper.parameters.reshard()
-            return scores
     finally:
         task.model.train()
 

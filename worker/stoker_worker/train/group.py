@@ -94,10 +94,7 @@ class Group:
         Raises Interrupted, on all ranks, when one is told to stop.
         """
         for start in range(0, len(items), self.size):
-            stopping = self.process.stop.is_set()
-            if self._sharded:
-                stopping = any(self.gather(stopping))
-            if stopping:
+            if self.is_stopping():
                 break
             self.process.reporter.beat()
             if start + self.rank < len(items):
@@ -105,6 +102,11 @@ class Group:
             elif self._sharded:
                 yield items[start], False
         self.require_all_running()
+
+    def is_stopping(self) -> bool:
+        """Between two calls of the model. Under FSDP2 no rank can stop alone, so they vote."""
+        stopping = self.process.stop.is_set()
+        return any(self.gather(stopping)) if self._sharded else stopping
 
     def require_all_running(self, out_of_memory: bool = False) -> None:
         """Where the ranks of an evaluation meet, to learn whether one of them gave up."""

@@ -1,8 +1,7 @@
 """history.jsonl and TensorBoard's event file, written in the background."""
 
 import json
-import logging
-import math
+import statistics
 import struct
 import threading
 import time
@@ -16,12 +15,42 @@ from tensorboardX.record_writer import masked_crc32c
 from stoker_worker.storage import Store
 from stoker_worker.train.task import Scores
 
-log = logging.getLogger(__name__)
-
 FILE = "history.jsonl"
 _FLUSH_SECONDS = 1.0
 # Storage has no append, so a flush writes both files whole. Long histories are flushed less often.
 _BYTES_PER_SECOND = 100_000
+_STEP_FIELDS = {"step", "loss", "gradNorm", "learningRate"}
+_FAR_ABOVE = 4
+_LEAST_FIRST_LOSS = 0.5  # one diffusion step's loss can be tiny, by the luck of its noise level
+_SETTLED_STEPS = 50
+
+
+class Losses:
+    """Each step's loss and rate, and whether training had diverged by then."""
+
+    def __init__(self, output: Store) -> None:
+        steps = [json.loads(line) for key, line in _read(output)[0].items() if not key[1]]
+        self._losses: dict[int, float] = {each["step"]: each["loss"] for each in steps}
+        self.rates: dict[int, float] = {each["step"]: each["learningRate"] for each in steps}
+
+    def add(self, step: int, loss: float) -> None:
+        self._losses[step] = loss
+
+    def rise(self, step: int) -> str:
+        """Such as "risen from 2.1 to 1.7e+08", if the loss at this step is far above its start."""
+        recent = self._between(step - min(_SETTLED_STEPS, step) // 2 + 1, step)
+        if not recent or 1 not in self._losses:
+            return ""
+        first = self._losses[1]
+        usual = max(first, _LEAST_FIRST_LOSS)
+        # The median passes over a spike, unless the last step is beyond any that a run survives.
+        latest = recent[-1] if recent[-1] > 100 * usual else statistics.median(recent)
+        if step >= 4 * _SETTLED_STEPS:
+            usual = min(usual, statistics.fmean(self._between(1, _SETTLED_STEPS)))
+        return f"risen from {first:.3g} to {latest:.3g}" if latest > _FAR_ABOVE * usual else ""
+
+    def _between(self, first: int, last: int) -> list[float]:
+        return [self._losses[step] for step in range(first, last + 1) if step in self._losses]
 
 
 class History:
@@ -30,7 +59,7 @@ class History:
     def __init__(self, output: Store, step: int, require_ownership: Callable[[], None]) -> None:
         self._output, self._require_ownership = output, require_ownership
         # Keyed by (step, is an evaluation): the order must not depend on when scores arrive.
-        self._lines = {key: line for key, line in _read(output).items() if key[0] <= step}
+        self._lines = {key: line for key, line in _read(output)[0].items() if key[0] <= step}
         self._new: list[tuple[float, int, Scores]] = []
         self._events_name = f"events.out.tfevents.{time.time():.6f}.stoker"
         # Tells TensorBoard to forget what earlier files say from this step on.
@@ -92,22 +121,24 @@ class History:
                 self.flush()
 
 
-def finite(scores: Scores) -> Scores:
-    """JSON, and so the status, has no NaN."""
-    if broken := [name for name, value in scores.items() if not math.isfinite(value)]:
-        log.warning("The evaluation's %s is not finite, and is left out", ", ".join(broken))
-    return {name: float(value) for name, value in scores.items() if name not in broken}
+def is_stokers(output: Store) -> bool:
+    """Whether the output's history, if it has one, can be written again without losing a line."""
+    return not _read(output)[1]
 
 
-def _read(output: Store) -> dict[tuple[int, bool], bytes]:
-    lines = {}
-    for line in output.read(FILE).splitlines() if output.exists(FILE) else []:
-        try:
+def _read(output: Store) -> tuple[dict[tuple[int, bool], bytes], list[bytes]]:
+    """Stoker's lines, and any others."""
+    own, others = {}, []
+    for line in output.read(FILE).splitlines(keepends=True) if output.exists(FILE) else []:
+        with suppress(ValueError, AttributeError, TypeError):
             record = json.loads(line)
-            lines[int(record["step"]), "eval" in record] = line + b"\n"
-        except (ValueError, KeyError, TypeError):
-            log.warning("Dropped a damaged line of %s: %r", FILE, line[:80])
-    return lines
+            if record.keys() in (_STEP_FIELDS, {"step", "eval"}):
+                own[int(record["step"]), "eval" in record] = line.strip() + b"\n"
+                continue
+        is_cut_short = line.startswith(b'{"step": '[: len(line)]) and not line.endswith(b"\n")
+        if line.strip() and not is_cut_short:
+            others.append(line)
+    return own, others
 
 
 def _scalars(wall_time: float, step: int, figures: Scores) -> bytes:

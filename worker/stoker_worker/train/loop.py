@@ -7,11 +7,12 @@ from stoker_api.protocol import Interrupted, Phase
 from stoker_api.train import Checkpoint, Evaluation
 from stoker_worker.train import memory
 from stoker_worker.train.checkpoint import Manifest
-from stoker_worker.train.evaluation import Judge, evaluate
+from stoker_worker.train.evaluation import Judge, evaluate, sample
 from stoker_worker.train.history import History
 from stoker_worker.train.output import RunOutput
 from stoker_worker.train.resume import resume
 from stoker_worker.train.saving import Leader, Saver
+from stoker_worker.train.settings import Settings
 from stoker_worker.train.step import Stepper, StepResult, Votes
 from stoker_worker.train.task import Task
 
@@ -27,10 +28,13 @@ class Loop:
         self._task, self._context, self._spec = task, task.context, task.context.spec
         self._reporter, self._group = task.context.process.reporter, task.context.group
         self._stepper = Stepper(task)
-        manifest = resume(self._context, self._stepper.tensors) or {"step": 0, "evaluations": []}
-        self._step = self._saved_step = manifest["step"]
+        settings = Settings(task, self._stepper.total) if output else None
+        objection = settings.objection_to if settings else None
+        found = resume(self._context, self._stepper.tensors, objection)
+        manifest = found or {"step": 0, "evaluations": []}
+        self._step = self._saved_step = self._first_step = manifest["step"]
         self._evaluated_step = max((each["step"] for each in manifest["evaluations"]), default=0)
-        self._leader = self._lead(output, manifest) if output else None
+        self._leader = self._lead(output, settings, manifest) if output and settings else None
         self._stepper.budget = min(self._group.meet(self._budget(manifest), "the output"))
         # The step resumed from, if the history shows that it was evaluated after its save.
         recorded = self._leader is not None and self._step in self._leader.judge.scored()
@@ -52,9 +56,15 @@ class Loop:
         if self._leader:
             self._reporter.phase(Phase.SAVE, "Exporting the model")
             self._leader.output.export_model(self._leader.judge, self._step)
-            self._leader.output.prune(self._leader.judge)
+            self._leader.prune()
             self._leader.history.flush()
             self._reporter.progress(self._step, self._step)
+        # Only now, so that the model is there whatever becomes of its samples.
+        if self._task.has_prompts:
+            self._group.meet(None, "the model's export")
+        made = sample(self._task, self._stepper, self._step)
+        if self._leader:
+            self._note_the_end(self._leader, made)
 
     def close(self) -> None:
         self._stepper.close()
@@ -62,8 +72,10 @@ class Loop:
         if self._leader:
             self._leader.history.close()
 
-    def _lead(self, output: RunOutput, manifest: Manifest) -> Leader:
-        output.discard_after(self._step)
+    def _lead(self, output: RunOutput, settings: Settings, manifest: Manifest) -> Leader:
+        settings.go_on_from(manifest, output.is_restart)
+        output.require_no_loss(self._step, self._stepper.total)
+        output.begin_at(self._step)
         history = History(self._context.output, self._step, output.ownership.check)
         judge = Judge(self._task, history)
         judge.restore({each["step"]: each["scores"] for each in manifest["evaluations"]})
@@ -73,7 +85,7 @@ class Loop:
             log.info("Resumed from the checkpoint of step %d", self._step)
             self._reporter.checkpoint(self._step)
         self._reporter.progress(self._step, max(self._step, self._stepper.total))
-        return Leader(output, history, judge)
+        return Leader(output, history, judge, settings.losses, settings)
 
     def _budget(self, manifest: Manifest) -> int:
         same_device = manifest.get("device") == self._context.process.device.type
@@ -85,10 +97,32 @@ class Loop:
         if self._step:
             self._saver.export(self._step)
         while not (self._step and self._conclude_step()):
+            if self._step and self._evaluation_is_due():
+                sample(self._task, self._stepper, self._step)
             result = self._take_step()
             if result.votes.stop:
                 raise Interrupted
             self._save_if_due(result.votes)
+        if self._leader and self._first_step == self._step < self._stepper.total:
+            why = f"stopped early at step {self._step:,}"
+            self._leader.settings.refuse_changes(why, "Raise evaluation.patience")
+
+    def _note_the_end(self, leader: Leader, new_samples: int) -> None:
+        note, step, total = self._context.process.note, self._step, self._stepper.total
+        if step < total:
+            why = f"{self._spec.evaluation.patience} evaluations in a row gave no better score"
+            note("end", f"Stopped early, at step {step:,} of {total:,}: {why}.")
+        if step == self._first_step:
+            leader.settings.note_changes()
+        if step == self._first_step and self._context.process.attempt == 1:
+            sampled = f", and {new_samples} prompt(s) without a sample got one" * bool(new_samples)
+            note("finished", f"The run had finished already, so no step was trained{sampled}.")
+        if rise := leader.losses.rise(step):
+            note(
+                "diverged",
+                f"The loss has {rise}, so training has diverged and the last weights are likely "
+                "useless. Train to another output.path with a lower training.learningRate.",
+            )
 
     def _votes(self) -> Votes:
         age = time.monotonic() - self._saved_at
@@ -103,12 +137,15 @@ class Loop:
         result = self._stepper.run(self._step + 1, self._votes)
         self._step += 1
         if self._leader:
-            self._record(self._leader.history, result)
+            self._record(self._leader, result)
         return result
 
-    def _record(self, history: History, result: StepResult) -> None:
+    def _record(self, leader: Leader, result: StepResult) -> None:
         loss, norm, rate, _ = result
-        history.add_step(self._step, loss, norm, rate)
+        if self._step == self._first_step + 1:
+            leader.settings.note_changes()
+        leader.history.add_step(self._step, loss, norm, rate)
+        leader.losses.add(self._step, loss)
         self._reporter.training(loss=loss, grad_norm=norm, learning_rate=rate)
         self._reporter.progress(self._step, self._stepper.total)
         if time.monotonic() - self._logged_at >= _LOG_SECONDS:
@@ -155,8 +192,11 @@ class Loop:
         return self._group.meet(verdict, "the scores")[0]
 
     def _evaluate(self) -> None:
-        if self._picks_best:
+        """After a save: sampling can take longer than a drain allows, and can run out of memory."""
+        if self._picks_best and not self._task.has_prompts:
             self._keep_weights()
+        else:
+            self._save()
         if self._step != self._recorded_step:
             self._reporter.phase(Phase.EVALUATE, f"Evaluating step {self._step}")
             with self._reporter.stage("evaluate"):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from typing import NoReturn
 
 import torch
 
@@ -27,14 +28,18 @@ def shrink(context: Context, budget: int) -> int:
         # The other ranks wait inside the model's collectives, where no message can reach them.
         context.output.write(f"{_folder(context)}/{budget}", b"")
         message = f"Out of memory: restarting with a micro-batch budget of {budget}"
-        log.warning("%s", message)
-        context.process.reporter.failure("OutOfMemory", message)  # so the peers are not waited for
-        raise RestartNeeded
+        restart(context, "OutOfMemory", message)
     log.warning("Out of memory: going on with a micro-batch budget of %d", budget)
     gc.collect()
     if context.process.device.type == "cuda":
         torch.cuda.empty_cache()
     return budget
+
+
+def restart(context: Context, reason: str, message: str) -> NoReturn:
+    log.warning("%s", message)
+    context.process.reporter.failure(reason, message)  # so that the peers are not waited for
+    raise RestartNeeded
 
 
 def does_not_fit(what: str) -> BadInput:

@@ -1,6 +1,7 @@
 """Finds the newest checkpoint that every rank can read, and loads it."""
 
 import logging
+from collections.abc import Callable
 
 from stoker_api.protocol import BadInput, Phase
 from stoker_worker.train.checkpoint import FOLDER, Checkpoints, Damaged, Manifest, restore
@@ -10,34 +11,56 @@ from stoker_worker.train.task import Context
 log = logging.getLogger(__name__)
 
 
-def resume(context: Context, tensors: Tensors) -> Manifest | None:
-    """Nothing is changed until all ranks have verified their parts."""
+def resume(
+    context: Context, tensors: Tensors, objection: Callable[[Manifest], str] | None
+) -> Manifest | None:
+    """Nothing is changed until all ranks have verified their parts.
+
+    `objection` is the leader's: it says why a whole checkpoint is not to be used, if it is not.
+    """
     process, group = context.process, context.group
     checkpoints = Checkpoints(context.output, process.reporter.beat)
-    warn = log.warning if process.is_leader else log.debug
-    found = group.meet(checkpoints.steps() if process.is_leader else {}, "the other ranks to load")
-    damaged = []
-    for step, committed in reversed(found[0].items()):
-        if not committed:
-            warn("The checkpoint of step %d is incomplete, and is skipped", step)
-            continue
+    found = group.meet(
+        _candidates(checkpoints) if process.is_leader else [], "the other ranks to load"
+    )
+    skipped, damaged, chosen = [], [], None
+    for step in reversed(found[0]):
         process.reporter.phase(Phase.LOAD, f"Loading the checkpoint of step {step}")
-        pieces, fault = [], ""
+        pieces, damage, ruin = [], "", ""
         try:
             manifest = checkpoints.manifest(step)
-            pieces = checkpoints.read(manifest, tensors)
-        except Damaged as damage:
-            fault = str(damage)
-        if fault := max(group.meet(fault, "the other ranks to load")):
-            warn("The checkpoint of step %d is damaged, and is skipped: %s", step, fault)
-            damaged.append(f"step {step}: {fault}")
-            continue
-        restore(pieces, tensors)
-        return manifest
-    if len(damaged) > 1:  # more likely a bad copy or a bad mount than chance
+            if not (ruin := objection(manifest) if objection else ""):
+                pieces = checkpoints.read(manifest, tensors)
+        except Damaged as error:
+            damage = str(error)
+        damage, ruin = map(
+            max, zip(*group.meet((damage, ruin), "the other ranks to load"), strict=True)
+        )
+        if not (damage or ruin):
+            restore(pieces, tensors)
+            chosen = manifest
+            break
+        state = f"is ruined ({ruin})" if ruin else f"is damaged ({damage})"
+        skipped.append(f"The checkpoint of step {step} {state}.")
+        damaged += [] if ruin else [f"step {step}: {damage}"]
+    if damaged and not chosen:
         raise BadInput(
             "CheckpointsDamaged",
-            f"Every checkpoint in {context.output.locate(FOLDER)} is damaged "
-            f"({'; '.join(damaged[:3])}). Restore them, or delete that folder to start again.",
+            f"No checkpoint in {context.output.locate(FOLDER)} can be resumed from "
+            f"({'; '.join(damaged[:3])}). Nothing was changed. Restore the files, or choose "
+            "another output.path.",
         )
-    return None
+    if skipped:
+        start = f"step {chosen['step']}" if chosen else "the beginning"
+        process.note(
+            "resume",
+            f"{' '.join(skipped[:2])} Its files are kept, and training goes on from {start}.",
+        )
+    return chosen
+
+
+def _candidates(checkpoints: Checkpoints) -> list[int]:
+    torn = checkpoints.torn()
+    for step in torn:
+        log.warning("The checkpoint of step %d is incomplete, and is skipped", step)
+    return [step for step in checkpoints.steps() if step not in torn]

@@ -4,6 +4,7 @@ import logging
 from contextlib import ExitStack, closing
 
 import torch
+import xxhash
 
 from stoker_api.protocol import BadInput, Interrupted, Phase
 from stoker_api.train import TrainJobSpec
@@ -55,15 +56,43 @@ def _train(context: Context) -> None:
         process.reporter.phase(Phase.LOAD, "Connecting the ranks")
         context.group.connect()
         process.reporter.phase(Phase.LOAD, "Loading the model and the data")
-        torch.manual_seed(context.spec.training.seed)
+        context.seed_new_weights()
         task = stack.enter_context(closing(_build_task(context)))
         output = RunOutput(task, ownership) if ownership else None
         if output:
             output.claim()
         if any(context.group.meet(process.stop.is_set(), "the other ranks to load")):
             raise Interrupted
+        _require_same_start(task)
         process.reporter.phase(Phase.LOAD, "Preparing to train")
         stack.enter_context(closing(Loop(task, output))).run()
+
+
+def _require_same_start(task: Task) -> None:
+    """Ranks share only their gradients, so a difference in their weights would last unseen."""
+    group = task.context.group
+    if group.size == 1:
+        return
+    starts = group.meet(
+        {**task.identity, "initial weights": _weights_hash(task)}, "the other ranks"
+    )
+    for rank, start in enumerate(starts):
+        if differing := [name for name in start if start[name] != starts[0][name]]:
+            raise BadInput(
+                "ModelsDiffer",
+                f"Rank {rank} differs from rank 0 in its {', '.join(differing)}. Give every node "
+                "the same image and the same files, on a shared volume for example.",
+            )
+
+
+def _weights_hash(task: Task) -> str:
+    """Of each trained tensor's bits, summed by row where it lies, so that little is copied."""
+    digest = xxhash.xxh3_128()
+    for parameter in task.model.parameters():
+        if parameter.requires_grad:
+            bits = torch.atleast_2d(parameter.detach()).flatten(1).view(torch.int32)
+            digest.update(bits.sum(1).cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _build_task(context: Context) -> Task:

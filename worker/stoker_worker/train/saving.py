@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from stoker_api.protocol import BadInput, Phase
 from stoker_worker.train.checkpoint import Checkpoints, exported_kind, shapes_of
 from stoker_worker.train.evaluation import Judge, ranking
-from stoker_worker.train.history import History
+from stoker_worker.train.history import History, Losses
 from stoker_worker.train.output import RunOutput
+from stoker_worker.train.settings import Settings
 from stoker_worker.train.snapshot import Snapshot, Tensors, size_in_bytes, to_be_saved
 from stoker_worker.train.task import Context
 
@@ -31,6 +32,11 @@ class Leader(NamedTuple):
     output: RunOutput
     history: History
     judge: Judge
+    losses: Losses
+    settings: Settings
+
+    def prune(self) -> None:
+        self.output.prune(self.judge, self.losses)
 
 
 class _Save(NamedTuple):
@@ -125,20 +131,23 @@ class Saver:
             log.info("Saved step %d in %.1f s; training paused for %.3f s", step, took, paused)
             self._export(self._leader, step)
             with suppress(OSError):  # the next save prunes again
-                self._leader.output.prune(self._leader.judge)
+                self._leader.prune()
 
     def _write_files(self, step: int, snapshot: Snapshot) -> list[dict[str, Any]]:
         group = self._context.group
-        outcome: list[dict[str, Any]] | OSError
+        outcome: list[dict[str, Any]] | OSError | BadInput
         try:
-            outcome = self._checkpoints.write_files(step, group.rank, snapshot)
+            if snapshot.is_finite():
+                outcome = self._checkpoints.write_files(step, group.rank, snapshot)
+            else:
+                outcome = _not_finite(step)
         except OSError as error:
             outcome = OSError(error.errno, error.strerror or str(error))  # one that pickles
         finally:
             self._spare.put(snapshot)
         files = []
         for each in group.gather(outcome, background=True) if self._context.sharded else [outcome]:
-            if isinstance(each, OSError):
+            if isinstance(each, Exception):
                 raise each
             files += each
         return files
@@ -156,25 +165,33 @@ class Saver:
         earlier = leader.judge.before(content["step"])
         evaluations = [{"step": step, "scores": scores} for step, scores in earlier.items()]
         leader.history.flush()
-        content |= {"evaluations": evaluations, "shapes": self._shapes}
+        content |= {"evaluations": evaluations, "shapes": self._shapes, **leader.settings.record}
         self._checkpoints.commit(leader.output.ownership, content)
 
     def _export(self, leader: Leader, step: int) -> None:
         try:
             leader.output.export_checkpoint(step)
         except OSError as error:
-            log.error("Step %d could not be exported: %s", step, error)
+            self._context.process.note("export", f"Step {step:,} is not in exports/: {error}.")
 
     def _give_up(self, step: int, error: OSError) -> None:
         if not self._leader:
             return
         self._failures.append(error)
-        log.error("The checkpoint of step %d was not saved: %s. Earlier ones are kept", step, error)
+        self._context.process.note("save", f"The checkpoint of step {step} was not saved: {error}.")
         with suppress(OSError):
             self._leader.output.ownership.check()
-            self._checkpoints.delete(step)
+            self._checkpoints.discard_torn(step)
         if len(self._failures) > _FAILURES_TOLERATED:
             raise error
+
+
+def _not_finite(step: int) -> BadInput:
+    return BadInput(
+        "NonFiniteLoss",
+        f"Step {step} left weights that are not finite, so it was neither saved nor exported. Run "
+        "the job again with a lower training.learningRate.",
+    )
 
 
 def explain_full_disk(error: OSError, location: str) -> BadInput | None:

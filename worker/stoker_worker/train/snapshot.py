@@ -55,6 +55,10 @@ class Snapshot:
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
+    def is_finite(self) -> bool:
+        # A NaN spreads to both extremes, and finding them takes no memory.
+        return all(torch.stack(file.values.aminmax()).isfinite().all() for file in self.files)
+
     def _lay_out(self, kind: str, named: dict[str, Tensor]) -> SnapshotFile:
         shapes = [local(tensor).shape for tensor in named.values()]
         offsets = [0, *accumulate(math.prod(shape) for shape in shapes)]

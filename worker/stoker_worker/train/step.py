@@ -37,7 +37,9 @@ class Stepper:
         self._task, self._context = task, task.context
         self._training = training = task.context.spec.training
         self.order = Order(task.size, training.global_batch_size, training.seed)
-        self.total = training.steps or (training.epochs or 1) * self.order.steps_per_epoch
+        epoch = self.order.steps_per_epoch
+        asked = training.steps or (training.epochs or 0) * epoch
+        self.total = asked or max(epoch, task.least_default_steps)
         self.parameters = Parameters(task)
         self.average = MovingAverage(self.parameters.named, training.ema_decay)
         self.budget = task.initial_budget
@@ -134,6 +136,6 @@ class Stepper:
         return BadInput(
             "NonFiniteLoss",
             f"Step {plan.step} gave a loss of {loss:.4g} and a gradient norm of {norm:.4g}, and "
-            "was not applied; the checkpoints are sound. Lower training.learningRate, or check the "
+            "was not applied. Run the job again with a lower training.learningRate, or check the "
             f"step's samples: {names}{', ...' if len(plan.samples) > 8 else ''}.",
         )

@@ -51,6 +51,10 @@ class Context:
         if self.process.device.type == "cuda":
             torch.cuda.set_device(self.process.device)
 
+    def seed_new_weights(self) -> None:
+        """Loading a model draws random numbers too, and ranks may not all load the same ones."""
+        torch.manual_seed(self.spec.training.seed)
+
     def autocast(self) -> torch.autocast:
         enabled = self.dtype != torch.float32
         return torch.autocast(self.process.device.type, torch.bfloat16, enabled=enabled)
@@ -59,8 +63,9 @@ class Context:
 class Task(ABC):
     """Examples, a loss and an evaluation.
 
-    Every rank builds one, with torch seeded alike, so new weights are equal on all. A sample is a
-    number below `size`. Take all randomness but dropout from `batches.keyed_seed`.
+    Every rank builds one. Call `context.seed_new_weights` just before making any, so that they are
+    equal on all. A sample is a number below `size`. Take all randomness but dropout from
+    `batches.keyed_seed`.
     """
 
     # Placed by the task, on the CPU if `context.sharded`: the loop then shards it in place. The
@@ -72,6 +77,8 @@ class Task(ABC):
     identity: Mapping[str, Any]
 
     evaluates = False  # there is something to evaluate
+    has_prompts = False  # each evaluation, and the run's end, is followed by `sample`
+    least_default_steps = 1  # without steps or epochs, one epoch or this many, whichever is more
     default_metric: str | None = None  # without a metric, the last step is the one exported
     default_schedule: Schedule = "constant"
     exports_every_checkpoint = False  # to exports/step-N/, which pruning leaves alone
@@ -136,6 +143,10 @@ class Task(ABC):
         Running out of memory makes the loop call it again with a smaller budget.
         """
         return {}
+
+    def sample(self, step: int) -> int:
+        """Runs as `evaluate` does. Makes the step's missing samples, and says how many it made."""
+        return 0
 
     @abstractmethod
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:

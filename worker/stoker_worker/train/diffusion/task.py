@@ -2,7 +2,6 @@
 
 import logging
 import math
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from stoker_api.protocol import BadInput, Phase
 from stoker_worker.device import compute_dtype
 from stoker_worker.models.family import Tensors
 from stoker_worker.train.batches import keyed_seed
-from stoker_worker.train.checkpoint import step_name
-from stoker_worker.train.diffusion import inputs, placement, sampling
+from stoker_worker.train.diffusion import inputs, placement
 from stoker_worker.train.diffusion.adapters import Adapters
 from stoker_worker.train.diffusion.base import Base
 from stoker_worker.train.diffusion.compatibility import is_conditioned, require_compatible
 from stoker_worker.train.diffusion.data import Data
 from stoker_worker.train.diffusion.export import export_pipeline
+from stoker_worker.train.diffusion.gallery import Gallery
 from stoker_worker.train.diffusion.objective import Objective
 from stoker_worker.train.diffusion.placement import Recompute
-from stoker_worker.train.diffusion.prompts import Prepared, prepare_prompts
+from stoker_worker.train.diffusion.prompts import prepare_prompts
 from stoker_worker.train.kernels import speed_up_on_cpu
 from stoker_worker.train.task import Context, MicroBatch, Scores, Task
 
@@ -37,6 +36,7 @@ class DiffusionTask(Task):
     # In latent positions: eight 1024 × 1024 pictures, or one 81 × 480 × 832 clip. More in one pass
     # makes no GPU faster.
     initial_budget = 8 * 128 * 128
+    least_default_steps = 1000  # one epoch of a few photos would teach a model nothing
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -54,7 +54,8 @@ class DiffusionTask(Task):
         self._rows_in_pass = 0
         self._shapes_run: set[torch.Size] = set()
         self.size = self.data.size
-        self.evaluates = bool(self.prompts or self.data.held_out)
+        self.has_prompts = bool(self.prompts)
+        self.evaluates = self.has_prompts or bool(self.data.held_out)
         self.exports_every_checkpoint = spec.lora is not None
         self.identity = self._identity()
         if context.process.is_leader:
@@ -117,12 +118,14 @@ class DiffusionTask(Task):
     def evaluate(self, step: int, budget: int) -> Scores:
         # Other shapes and no gradients would each compile again, for little work.
         with torch.compiler.set_stance("force_eager"):
-            scores = {"loss": self._held_out_loss(budget)} if self.data.held_out else {}
-            try:
-                self._sample_prompts(step)
-            finally:
-                self.base.encoder.unload()
-        return scores
+            return {"loss": self._held_out_loss(budget)} if self.data.held_out else {}
+
+    def sample(self, step: int) -> int:
+        encoder = self.base.encoder
+        with torch.compiler.set_stance("force_eager"):
+            return Gallery(self.context, self.prompts, self.objective, self.predict, encoder).fill(
+                step
+            )
 
     def export(self, weights: Tensors, folder: Path) -> None:
         if self._adapters:
@@ -141,6 +144,7 @@ class DiffusionTask(Task):
             is_chosen = frozen.precision in ("fp32", "bf16")
             dtype = compute_dtype(self._device, frozen.precision) if is_chosen else context.dtype
         self._in_bf16 = torch.bfloat16 in (dtype, context.dtype)
+        context.seed_new_weights()
         self.model = self.base.load(dtype).train()
         self._adapters = lora and Adapters(self.model, lora, self.base.family, context.hub)
         placement.unify_gradient_layouts(self.model)
@@ -204,24 +208,6 @@ class DiffusionTask(Task):
                 total += loss
         return sum(group.gather(total.item())) / (len(held_out) * len(_HELD_OUT_QUANTILES))
 
-    def _sample_prompts(self, step: int) -> None:
-        def passes(each: Prepared) -> tuple[int, bool]:
-            """Under FSDP2, only prompts that call the model equally often can run side by side."""
-            return (each.prompt.steps, bool(each.negative)) if self.context.sharded else (0, False)
-
-        def predict(noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors) -> torch.Tensor:
-            self.context.process.reporter.beat()
-            return self.predict(noisy, timesteps, given)
-
-        encoder = self.base.encoder
-        for _, alike in groupby(sorted(self.prompts, key=passes), passes):
-            for prompt, counts in self.context.group.rounds(list(alike)):
-                latent = sampling.denoise(prompt, self.objective, predict, self._device)
-                if counts:
-                    pixels = encoder.decode(encoder.normalisation.undo(latent))
-                    name, content = sampling.sample_file(prompt, pixels)
-                    self.context.output.write(f"samples/{step_name(step)}/{name}", content)
-
     def _require_held_out_loss(self) -> None:
         evaluation = self.context.spec.evaluation
         if (evaluation.metric or evaluation.patience) and not self.data.held_out:
@@ -240,6 +226,12 @@ class DiffusionTask(Task):
         return settings | {"model": model, "datasets": self.data.identity}
 
     def _log_data(self) -> None:
+        warnings = (source.dataset.colour_warning() for source in self.data.sources)
+        if doubtful := list(dict.fromkeys(filter(None, warnings))):
+            others = f" The same goes for {len(doubtful) - 1} more of the job's datasets." * (
+                len(doubtful) > 1
+            )
+            self.context.process.note("datasets", doubtful[0] + others)
         examples = [each for source in self.data.sources for each in source.examples]
         log.info(
             "Training %s for %s on %d samples an epoch, in %d shapes; %d held out",

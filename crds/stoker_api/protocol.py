@@ -3,6 +3,7 @@
 Standard library only, and Python 3.10: the agent carries this file into users' own images.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 
@@ -16,6 +17,7 @@ POD_ENV = "STOKER_POD"
 NODE_ENV = "STOKER_NODE"
 PORT_ENV = "STOKER_METRICS_PORT"
 TERMINATION_LOG_ENV = "STOKER_TERMINATION_LOG"
+TERMINATION_BYTES_ENV = "STOKER_TERMINATION_BYTES"  # how much of that log the kubelet keeps
 FIRST_VOLUME_ENV = "STOKER_FIRST_VOLUME"
 MODEL_CACHE_ENV = "STOKER_MODEL_CACHES"  # folders for HF_HOME, of which the first writable is used
 SECRET_NAMES_ENV = "STOKER_SECRET_NAMES"  # variables whose values must never be shown
@@ -151,11 +153,27 @@ class Report:
     outcome: Outcome | None = None
     failure: Failure | None = None
     figures: Figures | None = None  # only beside an outcome: until then they travel as metrics
+    notes: tuple[str, ...] = ()  # rank 0's, on what was left out, altered or not done
 
     @property
     def state(self) -> str:
         """A request with `?since=<state>&wait=<seconds>` is answered as soon as this changes."""
         return f"{self.attempt}-{self.outcome.value if self.outcome else 'running'}"
+
+
+LONGEST_TERMINATION_BYTES = 4096
+NOTES_CUT = "Some notes do not fit here: rank 0's log has them all."
+
+
+def fit_notes(notes: Sequence[str], fits: Callable[[tuple[str, ...]], bool]) -> tuple[str, ...]:
+    """The notes that fit, whole and in order. If any is left out, a last one says so."""
+    if not notes or fits(tuple(notes)):
+        return tuple(notes)
+    kept: tuple[str, ...] = ()
+    for note in notes:
+        if note != NOTES_CUT and fits((*kept, note, NOTES_CUT)):
+            kept += (note,)
+    return (*kept, NOTES_CUT)
 
 
 REPORT_PATH = "/report"

@@ -18,7 +18,7 @@ def decide(seen: Observation, now: float) -> Decision:
 
 
 def _advance(draft: Draft) -> None:
-    status.take_figures(draft)
+    status.take_report(draft)
     # Each of these says whether it has settled the matter for now.
     for step in (
         lifecycle.succeed,

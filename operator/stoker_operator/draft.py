@@ -1,15 +1,18 @@
 """A decision in the making, which the steps of `decide` fill in one after another."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
 from stoker_api.jobs import EncodeJob, Job
-from stoker_api.protocol import Handover, Outcome, Report
+from stoker_api.protocol import Handover, Outcome, Report, fit_notes
 from stoker_api.status import Condition, EncodeJobStatus, JobStatus, Member, TrainJobStatus
 from stoker_operator.actions import Action, Decision
 from stoker_operator.observation import Observation, Pod
 
-_LONGEST_MESSAGE = 2000
+_LONGEST_MESSAGE = 4000
+_LONGEST_CAUSE = 2000  # so that a long one leaves room for what follows it
+_LONGEST_ENDING = 1500
 _UNCLAIMED_SECONDS = 30
 _SILENCE_SECONDS = 3
 _FIRST_SILENCE_SECONDS = 30  # an agent that was never heard may still be starting
@@ -28,6 +31,16 @@ def sentences(parts: list[str]) -> str:
     return ". ".join(part.rstrip(". ") for part in parts)
 
 
+def _with_notes(cause: str, notes: Sequence[str], ending: str) -> str:
+    def joined(some: Sequence[str]) -> str:
+        parts = [part for part in (cause[:_LONGEST_CAUSE], *some, ending) if part]
+        if len(parts) == 1:
+            return parts[0]
+        return " ".join(part if part.endswith((".", "!", "?")) else f"{part}." for part in parts)
+
+    return joined(fit_notes(notes, lambda some: len(joined(some)) <= _LONGEST_MESSAGE))
+
+
 def status_of(job: Job) -> JobStatus:
     return job.status or (EncodeJobStatus() if isinstance(job, EncodeJob) else TrainJobStatus())
 
@@ -42,6 +55,7 @@ class Draft:
         self.status = self.before.model_copy(deep=True)
         self.run = self.status.run
         self.actions: list[Action] = []
+        self.notes: list[str] = []  # what the result will lack, for a working or a finished job
         # A pod newer than this status shows that the status is stale: leave that pod alone.
         self.pods = {pod.name: pod for pod in seen.pods if pod.serial <= self.run.serial}
         self._wake_time: float | None = None
@@ -108,9 +122,12 @@ class Draft:
         self.status.phase, self.status.reason = phase, reason
         self.status.message = message[:_LONGEST_MESSAGE]
 
+    def say_with_notes(self, phase: JobPhase, reason: str, message: str, ending: str = "") -> None:
+        self.say(phase, reason, _with_notes(message, self.notes, ending[:_LONGEST_ENDING]))
+
     def finish(self, phase: Literal["Succeeded", "Failed"], reason: str, message: str) -> None:
         self.end_attempt(Handover.KILL)
-        self.say(phase, reason, message)
+        self.say_with_notes(phase, reason, message)
         self.status.completion_time = timestamp(self.now)
         self.set_condition("Complete" if phase == "Succeeded" else "Failed", True)
 

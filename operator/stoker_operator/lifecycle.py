@@ -59,14 +59,21 @@ def start_clock(draft: Draft) -> None:
 def enforce_deadline(draft: Draft) -> bool:
     if not _is_overdue(draft):
         return False
+    # The last message of a working job holds its notes, which would then be given twice.
+    doing = _activity(draft) or draft.before.message
     draft.end_attempt(Handover.SAVE)
     draft.finish(
         "Failed",
         "DeadlineExceeded",
         f"The job ran for its activeDeadlineSeconds of {draft.spec.active_deadline_seconds}. "
-        f"It was last: {draft.before.message}",
+        f"It was last: {doing}",
     )
     return True
+
+
+def _activity(draft: Draft) -> str | None:
+    report = draft.report_of(draft.run.members[0]) if draft.run.active else None
+    return report.activity if report else None
 
 
 def _is_overdue(draft: Draft) -> bool:

@@ -10,9 +10,11 @@ from stoker_operator.failures import STRIKES_TO_AVOID
 from stoker_operator.observation import Problem, State
 
 
-def take_figures(draft: Draft) -> None:
+def take_report(draft: Draft) -> None:
+    """Take what the leader says about the whole job."""
     if not draft.run.members or not (report := draft.report_of(draft.run.members[0])):
         return
+    draft.notes += report.notes
     figures = report.figures or draft.seen.sightings[draft.run.members[0].uid].figures
     if figures is None:
         return
@@ -114,13 +116,17 @@ def _describe_attempt(draft: Draft) -> None:
         draft.say("Running", "AgentUnreachable", f"{message}. Check its node and network policies.")
         return
     nodes = f"{count} of {wanted} nodes" if count < wanted else f"{count} node{'s' * (count > 1)}"
-    parts = [f"{report.activity if report else 'Starting'} ({nodes})"]
+    activity = f"{report.activity if report else 'Starting'} ({nodes})"
+    if report is None:
+        draft.notes.clear()  # they are those of the attempt before
+    parts = []
     if blockage := membership.blockage(draft):
         parts.append(blockage.message)
     parts += [obstacle.message for obstacle in draft.seen.obstacles]
     if fault := draft.status.last_fault:
         parts.append(f"Last restart: {fault.message}")
-    draft.say("Running", "Undersized" if count < wanted else "Working", sentences(parts))
+    reason = "Undersized" if count < wanted else "Working"
+    draft.say_with_notes("Running", reason, activity, sentences(parts))
 
 
 def _describe_wait(draft: Draft) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from stoker_api import manifests
 from stoker_api.base import API_VERSION
+from stoker_api.protocol import NOTES_CUT
 from stoker_operator.local.runtime import LocalRuntime
 from support.standin_worker import AGENT_COMMAND
 
@@ -87,3 +88,15 @@ def test_suspending_waits_for_rank_0_to_commit_after_its_peers_have_gone():
 
     assert (status.phase, status.restarts) == ("Suspended", 0)
     assert int(Path("saved").read_text()) == status.progress.done == status.run.saved
+
+
+def test_rank_0s_notes_reach_the_status_and_the_log_without_secrets():
+    notes = "3 clips were too short\nThe hub refused correct-horse.\n" + "long " * 700
+
+    status, log = run({"NOTES": notes, "HF_TOKEN": "correct-horse"}, nodes=2)
+
+    assert status.message == (
+        f"The output is in out. 3 clips were too short. The hub refused [secret]. {NOTES_CUT}"
+    )
+    assert "Note: " + "long " * 700 in log
+    assert "correct-horse" not in log

@@ -124,3 +124,9 @@ def test_a_failing_node_is_avoided():
 
     (term,) = spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
     assert [field["values"] for field in term["preference"]["matchFields"]] == [["bad"]]
+
+
+def test_the_agent_is_told_when_sidecars_shrink_its_termination_message():
+    sidecars = [{"name": f"sidecar-{number}"} for number in range(3)]
+    _, _, worker = pod_for(podTemplate={"spec": {"containers": sidecars}})
+    assert by("name", worker["env"])["STOKER_TERMINATION_BYTES"]["value"] == "2048"

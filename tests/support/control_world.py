@@ -142,6 +142,11 @@ class World:
         uid = self.status.run.members[0].uid
         self.sightings[uid] = replace(self.sightings[uid], figures=Figures(**figures))
 
+    def note(self, *notes):
+        uid = self.status.run.members[0].uid
+        report = replace(self.sightings[uid].report, notes=notes)
+        self.sightings[uid] = replace(self.sightings[uid], report=report)
+
     def evict(self, name, disruption="Evicted"):
         self.change(name, disruption=disruption, deletion_deadline=self.now + 300)
 

@@ -1,7 +1,8 @@
 """Stands in for the built-in worker under a real agent: it counts steps and saves them.
 
 `python -m support.standin_worker` is an agent that runs it. Variables steer it: STEPS; FAULT,
-which strikes the last rank at step 3 of the first attempt; and CHURN, a count of tensors to make.
+which strikes the last rank at step 3 of the first attempt; CHURN, a count of tensors to make; and
+NOTES, a note on each line.
 """
 
 import os
@@ -31,6 +32,8 @@ def _work(stop, reporter):
     fault = os.environ.get("FAULT") if attempt == 1 else None
     print(f"attempt {attempt} pid {os.getpid()} forked from {os.getppid()}", flush=True)
     reporter.phase(Phase.STEP)
+    for topic, text in enumerate(os.environ.get("NOTES", "").splitlines()):
+        reporter.note(str(topic), text if rank == 0 else "Only rank 0's notes count")
     if count := int(os.environ.get("CHURN", 0)):
         print(f"the tensors lay in {_places_taken(count)} places", flush=True)
     for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, steps + 1):

@@ -10,12 +10,12 @@ import threading
 import time
 from pathlib import Path
 
-from stoker_agent import launch, server, system
+from stoker_agent import launch, server, system, termination
 from stoker_agent.attempt import log_prefix
 from stoker_agent.output import write_line
 from stoker_agent.pod import Pod
 from stoker_agent.supervisor import Supervisor
-from stoker_api.protocol import LOCAL_ENV, PORT_ENV, TERMINATION_LOG_ENV
+from stoker_api.protocol import LOCAL_ENV, PORT_ENV
 
 _LAST_ANSWER_SECONDS = 0.1
 
@@ -46,7 +46,7 @@ def main(entry_point: str = launch.ENTRY_POINT) -> None:
     launch.prepare(job, entry_point)
 
     code = supervisor.run()
-    Path(os.environ[TERMINATION_LOG_ENV]).write_bytes(server.encode(supervisor.report()))
+    termination.leave(supervisor.report())
     time.sleep(_LAST_ANSWER_SECONDS)  # for the operator's waiting request
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(code)  # an orderly exit would wait for a process that will not die

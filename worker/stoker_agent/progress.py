@@ -133,6 +133,10 @@ class Progress:
             scores={name[:40]: value for name, value in scores if math.isfinite(value)},
         )
 
+    def notes(self) -> dict[str, str]:
+        """Rank 0's, by topic."""
+        return dict(self.ranks[0].state.get("notes", {})) if 0 in self.ranks else {}
+
     def checkpoint_age(self) -> float | None:
         if self._job.task not in ("seq2seq", "diffusion") or 0 not in self.ranks:
             return None

@@ -61,6 +61,7 @@ class Supervisor:
             outcome=outcome,
             failure=attempt.failure if outcome else None,
             figures=attempt.progress.figures() if outcome else None,
+            notes=attempt.notes.reported,
         )
 
     def next_report(self, since: str, seconds: float) -> Report:

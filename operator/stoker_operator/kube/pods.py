@@ -25,6 +25,8 @@ _SECRET_DIR = "/stoker/secrets"
 _AGENT = ["python", "-P", "-m", "stoker_agent"]
 _EXIT_SECONDS = 5  # beyond the workers' grace, for the agent to kill them and say so
 _DEAD_NODE_SECONDS = 60  # Kubernetes' default is 300
+_POD_TERMINATION_BYTES = 12 * 1024  # the kubelet shares these equally among a pod's containers
+_INJECTED_CONTAINERS = 2  # as by a service mesh, after we have built the pod
 _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -44,6 +46,7 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
         if identity.is_custom(job) and worker["image"] != settings.worker_image:
             _lend_agent(job, pod["spec"], worker, settings)
         _name_secrets(pod["spec"], worker)
+        _limit_last_words(pod["spec"], worker)
         _settle_security(pod["spec"], worker)
         if not identity.kueue_queue(job):  # whose replacements must be like the pods they replace
             _avoid_nodes(pod["spec"], run)
@@ -215,6 +218,12 @@ def _name_secrets(spec: Object, worker: Object) -> None:
         volume = {"name": "stoker-secrets", "projected": {"sources": sources}}
         _mount(spec, worker, _SECRET_DIR, volume)
         env.append({"name": protocol.SECRET_DIR_ENV, "value": _SECRET_DIR})
+
+
+def _limit_last_words(spec: Object, worker: Object) -> None:
+    count = len(spec["containers"]) + len(spec.get("initContainers", [])) + _INJECTED_CONTAINERS
+    if (share := _POD_TERMINATION_BYTES // count) < protocol.LONGEST_TERMINATION_BYTES:
+        worker["env"].append({"name": protocol.TERMINATION_BYTES_ENV, "value": str(share)})
 
 
 def _settle_security(spec: Object, worker: Object) -> None:

@@ -25,7 +25,7 @@ def take_report(draft: Draft) -> None:
         counts = {name: _whole(figures.samples.get(name)) or 0 for name in Samples.model_fields}
         status.samples = Samples(**counts)
     if isinstance(status, TrainJobStatus):
-        _take_scores(status, figures)
+        draft.notes += _take_scores(status, figures)
     _note_lasting_progress(draft, figures)
 
 
@@ -69,23 +69,23 @@ def _progress(done: int, figures: Figures) -> Progress:
     )
 
 
-def _take_scores(status: TrainJobStatus, figures: Figures) -> None:
+def _take_scores(status: TrainJobStatus, figures: Figures) -> list[str]:
+    """Returns a note on those that are not finite, since JSON has no number for them."""
     values = {("evalLoss" if name == "loss" else name): v for name, v in figures.scores.items()}
     training = {
         "loss": figures.loss,
         "gradNorm": figures.grad_norm,
         "learningRate": figures.learning_rate,
     }
-    latest = {
-        name: value
-        for name, value in (training | values).items()
-        if value is not None and math.isfinite(value)
-    }
+    latest = {name: value for name, value in (training | values).items() if value is not None}
+    finite = [(name, value) for name, value in latest.items() if math.isfinite(value)]
     # A new attempt has no scores until it evaluates, so the old ones stay. Their number is bounded.
-    status.metrics = dict([*latest.items(), *_older(status, latest)][:24]) or None
+    status.metrics = dict([*finite, *_older(status, latest)][:24]) or None
     step, score = _whole(figures.best_step), figures.best_score
     if step is not None and score is not None and math.isfinite(score):
         status.best = Best(step=step, value=score)
+    broken = [f"{name} is {value}" for name, value in latest.items() if not math.isfinite(value)]
+    return [f"The latest figures are not finite: {', '.join(broken)}."] if broken else []
 
 
 def _older(status: TrainJobStatus, latest: dict[str, float]) -> list[tuple[str, float]]:

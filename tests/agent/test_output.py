@@ -107,3 +107,27 @@ def test_a_scripts_own_exception_is_kept_over_its_launchers():
     ]:
         words.read(line)
     assert words.exceptions == ["KeyError: 'text'"]
+
+
+@pytest.mark.parametrize(
+    ("postfix", "loss"),
+    [
+        ("lr=1e-7, step_loss=0.25", "0.25"),
+        ("avr_loss=0.25", "0.25"),
+        ("avg_loss=9, step_loss=0.25", "0.25"),
+        ("v_num=0, val_loss=9, train_loss_step=0.25, train_loss_epoch=9", "0.25"),
+        ("val/loss=9, train/loss=0.25", "0.25"),
+        ("val loss=9, train loss=0.25", "0.25"),
+        ("Loss: 2.5e-1", "0.25"),
+        ("{'loss': 0.25}", "0.25"),
+        ("loss=tensor(0.25, grad_fn=<MeanBackward0>)", "0.25"),
+        ("loss_scale=65536, mse_loss=0.25", "0.25"),
+        ("loss=nan", "nan"),
+        ("step_loss=-inf", "-inf"),
+        ("eval/loss=9", "None"),
+        ("d_loss=9, g_loss=8", "None"),
+    ],
+)
+def test_the_training_loss_is_read_under_the_names_that_scripts_give_it(postfix, loss):
+    bar, _ = parse_bar(f"Epoch 1/5, Steps:  10%|#   | 1/10 [00:05<00:45,  5.00s/it, {postfix}]")
+    assert str(bar.loss) == loss

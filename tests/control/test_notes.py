@@ -109,3 +109,16 @@ def test_reports_of_older_and_newer_agents_are_read():
     expected = Report("pod", 1, outcome=Outcome.SUCCEEDED)
     assert parse_report(json.dumps(older)) == expected
     assert parse_report(json.dumps(older | {"from_a_newer_agent": []})) == expected
+
+
+def test_a_loss_that_is_not_finite_replaces_the_last_one_until_it_is_finite_again():
+    world = noting()
+    world.show(loss=0.5, scores={"loss": 0.7, "chrf": 40})
+    world.run()
+
+    world.show(loss=float("nan"), scores={"loss": float("inf")})
+    assert world.run().metrics == {"chrf": 40}
+    assert "not finite: loss is nan, evalLoss is inf." in world.status.message
+
+    world.show(loss=0.4)
+    assert (world.run().metrics["loss"], world.status.message) == (0.4, "Training (2 nodes)")

@@ -184,3 +184,22 @@ def test_help_imports_nothing_heavy():
     code = "import sys, stoker_cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "kopf", "kubernetes", "aiohttp", "pydantic"} & set(loaded)
+
+
+def test_figures_that_are_not_finite_are_named_and_the_last_finite_ones_go():
+    reporting = """
+        from stoker_agent import report
+        report(1, 2, loss=0.5, accuracy=0.5, recall=0.5)
+        report(2, 2, loss=float("nan"), accuracy=float("inf"))
+    """
+    drawing = """
+        from tqdm import tqdm
+        bar = tqdm(range(3), mininterval=0)
+        for step in bar: bar.set_postfix(step_loss=float("nan") if step else 0.5)
+    """
+    code, [reported, drawn], log = finish(start([job(reporting), job(drawing, "drawing")]))
+
+    assert (code, reported["metrics"], "metrics" in drawn) == (0, {"recall": 0.5}, False)
+    assert reported["message"].endswith("not finite: loss is nan, accuracy is inf.")
+    assert drawn["message"].endswith("not finite: loss is nan.")
+    assert reported["message"] in log

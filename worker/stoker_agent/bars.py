@@ -9,7 +9,15 @@ _BAR = re.compile(
     rf"|(?P<count>{_COUNT})[A-Za-z]*) \[(?P<elapsed>\d+(?::\d\d)+)(?:<[^,\]]*)?, *"
     rf"(?P<rate>{_COUNT}|\?) ?(?P<unit>[^,\]]*)(?P<postfix>[^\]]*)\]"
 )
-_LOSS = re.compile(r"\b(?:train_)?loss=(-?\d+\.?\d*(?:e[-+]?\d+)?)")
+_FIGURE = re.compile(
+    r"([\w/.-]{1,60}(?: loss)?)'?[=:] ?(?:tensor\()?"
+    r"([-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))\b",
+    re.IGNORECASE,
+)
+# The words that scripts put beside "loss" for the whole training loss.
+_STEP_WORDS = {"loss", "train", "training", "step", "batch", "current", "total"}
+_MEAN_WORDS = {"avg", "avr", "average", "mean", "running", "ema", "epoch"}
+_HELD_OUT_WORDS = {"val", "valid", "validation", "eval", "test", "dev", "best"}
 _TRAINING = re.compile(r"^(train|epoch|step|iter)", re.IGNORECASE)
 _SIDE_WORK = re.compile(
     r"load|fetch|\bmap\b|filter|split|tokeni[sz]|process|prepar|pack|truncat|cach|extract|resolv"
@@ -41,7 +49,6 @@ def parse_bar(text: str) -> tuple[Bar, int] | None:
         return None
     title, unit = match["title"].strip(" :"), match["unit"]
     rate = None if match["rate"] == "?" else _number(match["rate"])
-    loss = _LOSS.search(match["postfix"])
     nested = text[match.end() :].lstrip().startswith(CURSOR_UP)
     named_otherwise = bool(_SIDE_WORK.search(title)) and not _TRAINING.match(title)
     bar = Bar(
@@ -50,7 +57,7 @@ def parse_bar(text: str) -> tuple[Bar, int] | None:
         total=round(_number(match["total"])) if match["total"] else None,
         elapsed=sum(int(n) * 60**i for i, n in enumerate(reversed(match["elapsed"].split(":")))),
         rate=1 / rate if rate and unit.startswith("s/") else rate,
-        loss=float(loss[1]) if loss else None,
+        loss=_loss(match["postfix"]),
         is_side_work=nested or named_otherwise or "B" in unit,
     )
     return bar, match.end()
@@ -69,6 +76,21 @@ def is_main(bar: Bar, main: Bar | None) -> bool:
     # Without a telling title, data preparation comes before the training and a last evaluation
     # after it. The training is the one that takes longest.
     return bar.elapsed > main.elapsed
+
+
+def _loss(postfix: str) -> float | None:
+    """The step's loss, or else its mean, or else the only loss of another name."""
+    losses = [
+        (words, float(value))
+        for name, value in _FIGURE.findall(postfix)
+        if "loss" in (words := re.findall("[a-z]+", name.lower()))
+    ]
+    for allowed in (_STEP_WORDS, _STEP_WORDS | _MEAN_WORDS):
+        for words, value in losses:
+            if allowed.issuperset(words):
+                return value
+    others = [v for words, v in losses if words[-1] == "loss" and _HELD_OUT_WORDS.isdisjoint(words)]
+    return others[0] if len(others) == 1 else None
 
 
 def _stem(bar: Bar) -> str:

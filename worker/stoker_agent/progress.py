@@ -1,7 +1,6 @@
 """Follows what one attempt's ranks report: the job's figures, and whether a rank has stalled."""
 
 import json
-import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -130,7 +129,7 @@ class Progress:
             best_score=best.get("value"),
             checkpoint_step=state.get("checkpoint", {}).get("step"),
             samples=state.get("samples", {}),
-            scores={name[:40]: value for name, value in scores if math.isfinite(value)},
+            scores={name[:40]: value for name, value in scores},
         )
 
     def notes(self) -> dict[str, str]:

@@ -130,3 +130,24 @@ def test_the_agent_is_told_when_sidecars_shrink_its_termination_message():
     sidecars = [{"name": f"sidecar-{number}"} for number in range(3)]
     _, _, worker = pod_for(podTemplate={"spec": {"containers": sidecars}})
     assert by("name", worker["env"])["STOKER_TERMINATION_BYTES"]["value"] == "2048"
+
+
+def test_the_agent_is_told_of_every_mounted_secret():
+    sources = {
+        "keys": {"secret": {"secretName": "keys"}},
+        "mixed": {"projected": {"sources": [{"configMap": {}}, {"secret": {"name": "keys"}}]}},
+        "settings": {"configMap": {"name": "settings"}},
+    }
+    mounts = [{"name": name, "mountPath": f"/etc/{name}"} for name in sources]
+    template = {
+        "volumes": [{"name": name, **source} for name, source in sources.items()],
+        "containers": [{"name": "worker", "volumeMounts": mounts}],
+    }
+    same_keys = [{"prefix": name, "secretRef": {"name": name}} for name in ("source", "target")]
+
+    _, spec, worker = pod_for(podTemplate={"spec": template}, envFrom=same_keys)
+
+    *named, added = by("name", worker["env"])["STOKER_SECRET_PATHS"]["value"].split(":")
+    assert named == ["/etc/keys", "/etc/mixed"]
+    volume = by("name", spec["volumes"])[by("mountPath", worker["volumeMounts"])[added]["name"]]
+    assert volume["secret"]["secretName"] == "source"

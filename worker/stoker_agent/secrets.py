@@ -1,31 +1,80 @@
 """Keeps the values of Secrets out of logs and reports."""
 
+import json
 import os
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
-from stoker_api.protocol import SECRET_DIR_ENV, SECRET_NAMES_ENV
+from stoker_agent.escapes import AnySpelling
+from stoker_api.protocol import SECRET_DIR_ENV, SECRET_NAMES_ENV, SECRET_PATHS_ENV
 
 _SHORTEST = 6  # hiding a Secret's "true" or "443" would garble everything else
 _USUAL_NAMES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|SECRET_ACCESS_KEY)$")
+# A Secret may be a whole settings file or address, of which a program shows only the key inside.
+_SETTING = re.compile(
+    r"""(?:token|secret|password|passwd|key|auth)\w{0,30}["']?(?:[ \t]*[=:][ \t]*|[ \t]+)"""
+    r"""(?:"((?:[^"\\\n]|\\.)*)"|'([^'\n]*)'|([^\s&]+))""",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 
 
 def redact(text: str) -> str:
-    for value in _secret_values():
-        text = text.replace(value, "[secret]")
+    for secret in _secrets().current():
+        text = secret.replace(text, "[secret]")
     return text
 
 
+class _Secrets:
+    """The kubelet renews mounted files under a running pod. Their old values stay hidden too."""
+
+    def __init__(self) -> None:
+        paths = [os.environ.get(SECRET_DIR_ENV), *os.environ.get(SECRET_PATHS_ENV, "").split(":")]
+        self._paths = [Path(path) for path in paths if path]
+        self._versions: dict[Path, int] = {}
+        self._known: dict[str, AnySpelling] = {}
+        self._longest_first: list[AnySpelling] = []
+        self._lock = threading.Lock()
+        names = os.environ.get(SECRET_NAMES_ENV, "").split(",")
+        self._learn([v for k, v in os.environ.items() if k in names or _USUAL_NAMES.search(k)])
+
+    def current(self) -> list[AnySpelling]:
+        with self._lock:
+            for path in self._paths:
+                with suppress(OSError):
+                    if (version := path.stat().st_mtime_ns) != self._versions.get(path):
+                        self._versions[path] = version
+                        self._learn(list(_contents(path)))
+            return self._longest_first
+
+    def _learn(self, values: list[str]) -> None:
+        parts = {part for value in values for part in _parts(value)}
+        self._known |= {part: AnySpelling(part) for part in parts - self._known.keys()}
+        self._longest_first = [self._known[k] for k in sorted(self._known, key=len, reverse=True)]
+
+
 @cache
-def _secret_values() -> list[str]:
-    names = os.environ.get(SECRET_NAMES_ENV, "").split(",")
-    values = [
-        value for name, value in os.environ.items() if name in names or _USUAL_NAMES.search(name)
-    ]
-    if folder := os.environ.get(SECRET_DIR_ENV):
-        files = [path for path in Path(folder).iterdir() if path.is_file()]
-        values += [path.read_text(errors="replace") for path in files]
+def _secrets() -> _Secrets:
+    return _Secrets()
+
+
+def _contents(path: Path) -> Iterator[str]:
+    for file in filter(os.path.isfile, [path, *path.rglob("*")]):
+        with suppress(OSError):  # what we may not read, the job's processes may not either
+            yield file.read_text(encoding="utf-8", errors="replace")
+
+
+def _parts(value: str) -> Iterator[str]:
+    texts = [value, *map(unquote, _URL_PASSWORD.findall(value))]
+    for quoted, *plain in _SETTING.findall(value):
+        texts += [quoted, *plain]
+        with suppress(ValueError):
+            texts.append(json.loads(f'"{quoted}"'))
     # Output is redacted line by line, so a key of several lines is too.
-    lines = {line.strip() for value in values for line in value.splitlines()}
-    return sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+    lines = (line.strip() for text in texts for line in text.splitlines())
+    return (line for line in lines if len(line) >= _SHORTEST)

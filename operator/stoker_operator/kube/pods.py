@@ -22,6 +22,7 @@ _HOME = "/home/stoker"
 _JOB_DIR = "/stoker/job"
 _LENT_DIR = "/stoker/lent"
 _SECRET_DIR = "/stoker/secrets"
+_API_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 _AGENT = ["python", "-P", "-m", "stoker_agent"]
 _EXIT_SECONDS = 5  # beyond the workers' grace, for the agent to kill them and say so
 _DEAD_NODE_SECONDS = 60  # Kubernetes' default is 300
@@ -58,6 +59,12 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
     return dict(merge(pod, companions.queue_patch(job, run)))
 
 
+def mounts(spec: Object, container: Object) -> list[tuple[Object, Object]]:
+    """Each of the container's mounts, with its volume."""
+    volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
+    return [(one, volumes.get(one.get("name"), {})) for one in container.get("volumeMounts", [])]
+
+
 def _patch(spec: Object, container: Object) -> Object:
     def given(values: Object) -> Object:
         return {key: value for key, value in values.items() if value is not None}
@@ -75,7 +82,7 @@ def _base(job: Job, settings: Settings) -> Object:
         {"path": path, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
         for path, annotation in files.items()
     ]
-    mounts = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": "/dev/shm"}
+    paths = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": "/dev/shm"}
     spec = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -100,7 +107,7 @@ def _base(job: Job, settings: Settings) -> Object:
         "ports": [{"name": "metrics", "containerPort": port}],
         "securityContext": _RESTRICTED,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": name, "mountPath": path} for name, path in mounts.items()],
+        "volumeMounts": [{"name": name, "mountPath": path} for name, path in paths.items()],
         "livenessProbe": {
             "httpGet": {"path": protocol.HEALTH_PATH, "port": port},
             "periodSeconds": 20,
@@ -151,7 +158,7 @@ def _from_job(workers: Workers) -> Object:
         resources = merge(resources, {"limits": {_GPU: workers.gpus_per_node}})
     # One volume for each source: a pod that names a claim twice never starts.
     sources = {identity.digest(source): source for source in map(_source, workers.volumes)}
-    mounts = [
+    data_mounts = [
         {
             "name": f"data-{identity.digest(_source(volume))}",
             **volume.model_dump(include={"mount_path", "sub_path", "read_only"}, exclude_none=True),
@@ -168,7 +175,7 @@ def _from_job(workers: Workers) -> Object:
         "env": [variable.to_dict() for variable in workers.env],
         "envFrom": workers.env_from or None,
         "resources": resources or None,
-        "volumeMounts": mounts,
+        "volumeMounts": data_mounts,
     }
     return _patch(spec, container)
 
@@ -212,12 +219,31 @@ def _name_secrets(spec: Object, worker: Object) -> None:
     env = worker["env"]
     if names := [one["name"] for one in env if "secretKeyRef" in one.get("valueFrom", {})]:
         env.append({"name": protocol.SECRET_NAMES_ENV, "value": ",".join(names)})
+    paths = [mount["mountPath"] for mount, volume in mounts(spec, worker) if _is_secret(volume)]
+    if spec.get("automountServiceAccountToken", True):
+        paths.append(_API_TOKEN)
     secrets = [one["secretRef"]["name"] for one in worker.get("envFrom", []) if "secretRef" in one]
     if secrets:
         sources = [{"secret": {"name": name, "optional": True}} for name in secrets]
         volume = {"name": "stoker-secrets", "projected": {"sources": sources}}
         _mount(spec, worker, _SECRET_DIR, volume)
         env.append({"name": protocol.SECRET_DIR_ENV, "value": _SECRET_DIR})
+    # In that one folder, a later Secret's key hides an earlier Secret's key of the same name.
+    for number, name in enumerate(secrets[:-1]):
+        paths.append(f"{_SECRET_DIR}-{number}")
+        source = {"secretName": name, "optional": True}
+        _mount(spec, worker, paths[-1], {"name": f"stoker-secrets-{number}", "secret": source})
+    if paths:
+        env.append({"name": protocol.SECRET_PATHS_ENV, "value": ":".join(paths)})
+
+
+def _is_secret(volume: Object) -> bool:
+    projected = volume.get("projected", {}).get("sources", [])
+    return (
+        "secret" in volume
+        or any("secret" in source or "serviceAccountToken" in source for source in projected)
+        or volume.get("csi", {}).get("driver") == "secrets-store.csi.k8s.io"
+    )
 
 
 def _limit_last_words(spec: Object, worker: Object) -> None:

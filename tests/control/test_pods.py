@@ -151,3 +151,15 @@ def test_the_agent_is_told_of_every_mounted_secret():
     assert named == ["/etc/keys", "/etc/mixed"]
     volume = by("name", spec["volumes"])[by("mountPath", worker["volumeMounts"])[added]["name"]]
     assert volume["secret"]["secretName"] == "source"
+
+
+@pytest.mark.parametrize(
+    ("container", "hooks"),
+    [
+        ({"command": ["wrapper.sh"]}, None),
+        ({"lifecycle": {"preStop": {"sleep": {}}}}, {"preStop": {"sleep": {}}}),
+    ],
+)
+def test_a_templates_own_command_or_hook_gets_no_hook_of_ours(container, hooks):
+    template = {"spec": {"containers": [{"name": "worker", **container}]}}
+    assert pod_for(podTemplate=template)[2].get("lifecycle") == hooks

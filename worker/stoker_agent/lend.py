@@ -15,6 +15,7 @@ from stoker_api import protocol
 
 _MAIN = """\
 import os
+import runpy
 import sys
 
 if sys.version_info < (3, 10):
@@ -22,10 +23,7 @@ if sys.version_info < (3, 10):
 path = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "path")
 sys.path.insert(0, path)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), path]))
-
-from stoker_agent.main import main
-
-main()
+runpy.run_module("stoker_agent", run_name="__main__")
 """
 
 

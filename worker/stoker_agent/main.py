@@ -15,7 +15,7 @@ from stoker_agent.attempt import log_prefix
 from stoker_agent.output import write_line
 from stoker_agent.pod import Pod
 from stoker_agent.supervisor import Supervisor
-from stoker_api.protocol import LOCAL_ENV, PORT_ENV
+from stoker_api.protocol import LOCAL_ENV, PORT_ENV, ExitCode
 
 _LAST_ANSWER_SECONDS = 0.1
 
@@ -38,7 +38,7 @@ def main(entry_point: str = launch.ENTRY_POINT) -> None:
     scratch = Path(tempfile.mkdtemp(dir=pod.folder if is_local else "/dev/shm"))
     supervisor = Supervisor(pod, scratch, entry_point)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(supervisor, "terminating", True))
+        signal.signal(number, lambda *_: _terminate(supervisor))
     if is_local:
         threading.Thread(target=_die_with_parent, args=[pod], daemon=True).start()
     server.serve(supervisor, int(os.environ[PORT_ENV]), loopback_only=is_local)
@@ -50,6 +50,13 @@ def main(entry_point: str = launch.ENTRY_POINT) -> None:
     time.sleep(_LAST_ANSWER_SECONDS)  # for the operator's waiting request
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(code)  # an orderly exit would wait for a process that will not die
+
+
+def _terminate(supervisor: Supervisor) -> None:
+    if not supervisor.has_launched:
+        # There is nothing to save, and importing torch or starting the ranks may take a minute.
+        os._exit(ExitCode.INTERRUPTED)
+    supervisor.terminating = True
 
 
 def _die_with_parent(pod: Pod) -> None:

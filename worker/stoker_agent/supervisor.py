@@ -32,6 +32,7 @@ class Supervisor:
         self.pod = pod
         self.attempt: Attempt | None = None
         self.terminating = False  # set by the signal handler
+        self.has_launched = False
         self._scratch = scratch
         self._entry_point = entry_point
         self._order: Assignment | Dismissal | None = None
@@ -124,3 +125,4 @@ class Supervisor:
         )
         self.attempt = Attempt(self.pod, assignment, folder)
         self.attempt.start(self._entry_point)
+        self.has_launched = True

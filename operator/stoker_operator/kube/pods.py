@@ -24,6 +24,15 @@ _LENT_DIR = "/stoker/lent"
 _SECRET_DIR = "/stoker/secrets"
 _API_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 _AGENT = ["python", "-P", "-m", "stoker_agent"]
+# Returns once process 1 has a handler for signal 15, or after 30 s.
+_AWAIT_HANDLER = """\
+import time
+for _ in range(600):
+    caught = open("/proc/1/status").read().split("SigCgt:")[1].split()[0]
+    if int(caught, 16) >> 14 & 1:
+        break
+    time.sleep(0.05)
+"""
 _EXIT_SECONDS = 5  # beyond the workers' grace, for the agent to kill them and say so
 _DEAD_NODE_SECONDS = 60  # Kubernetes' default is 300
 _POD_TERMINATION_BYTES = 12 * 1024  # the kubelet shares these equally among a pod's containers
@@ -44,8 +53,11 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
     pod = copy.deepcopy(pod)
     try:
         worker = next(one for one in pod["spec"]["containers"] if one["name"] == labels.CONTAINER)
+        runs_agent = worker.get("command") == _AGENT
         if identity.is_custom(job) and worker["image"] != settings.worker_image:
             _lend_agent(job, pod["spec"], worker, settings)
+        if runs_agent:
+            _hold_back_sigterm(worker)
         _name_secrets(pod["spec"], worker)
         _limit_last_words(pod["spec"], worker)
         _settle_security(pod["spec"], worker)
@@ -212,6 +224,13 @@ def _lend_agent(job: Job, spec: Object, worker: Object, settings: Settings) -> N
         program = job.spec.custom.command[0]  # type: ignore[union-attr]
         is_python = re.fullmatch(r"(/.*/)?python[\d.]*", program)
         worker["command"] = [program if is_python else "python3", f"{_LENT_DIR}/agent"]
+
+
+def _hold_back_sigterm(worker: Object) -> None:
+    """A pod that is deleted as it starts is signalled before Python can set a handler. The kernel
+    drops that signal, and the pod would keep its GPUs for the whole grace period."""
+    command = [worker["command"][0], "-I", "-S", "-c", _AWAIT_HANDLER]
+    worker.setdefault("lifecycle", {}).setdefault("preStop", {"exec": {"command": command}})
 
 
 def _name_secrets(spec: Object, worker: Object) -> None:

@@ -155,6 +155,7 @@ class Report:
     failure: Failure | None = None
     figures: Figures | None = None  # only beside an outcome: until then they travel as metrics
     notes: tuple[str, ...] = ()  # rank 0's, on what was left out, altered or not done
+    idle: bool = False  # its script has shown no progress for stallTimeoutSeconds
 
     @property
     def state(self) -> str:

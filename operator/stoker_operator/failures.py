@@ -98,7 +98,23 @@ def _member_fault(draft: Draft, member: Member) -> Fault | None:
     lost = _pod_fault(draft, pod)
     if lost and reported and reported.blame is lost.blame is Blame.JOB:
         return reported  # the agent knows more than the kubelet
-    return lost or reported or (None if report else _unanswered(draft, pod))
+    if report is None:
+        return lost or _unanswered(draft, pod)
+    return lost or reported or (_left_behind(draft, pod) if report.idle else None)
+
+
+def _left_behind(draft: Draft, pod: Pod) -> Fault | None:
+    """A script's pod may be idle for as long as the leader works, but not for long after that."""
+    leader, limit = draft.run.members[0], draft.spec.stall_timeout_seconds
+    if not limit or draft.outcome_of(leader) is not Outcome.SUCCEEDED:
+        return None
+    if not draft.has_passed(draft.seen.sightings[leader.uid].since + limit):
+        return None
+    message = (
+        f"Pod {pod.name} on node {pod.node} showed no progress for {limit} s after rank 0 had "
+        "finished"
+    )
+    return Fault(Blame.STALL, "Stalled", message, pod.name, pod.node)
 
 
 def _reported_fault(member: Member, report: Report) -> Fault:

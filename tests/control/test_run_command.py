@@ -203,3 +203,28 @@ def test_figures_that_are_not_finite_are_named_and_the_last_finite_ones_go():
     assert reported["message"].endswith("not finite: loss is nan, accuracy is inf.")
     assert drawn["message"].endswith("not finite: loss is nan.")
     assert reported["message"] in log
+
+
+@pytest.mark.parametrize("workers", [{"processesPerNode": 2}, {"nodes": 2}])
+def test_a_rank_that_hangs_after_rank_0_has_finished_is_a_stall(workers):
+    script = """
+        def stuck(): time.sleep(600)
+        if (os.environ["STOKER_ATTEMPT"], os.environ["RANK"]) == ("1", "1"): stuck()
+    """
+    manifest = job(script, workers=workers, stallTimeoutSeconds=2, activeDeadlineSeconds=20)
+
+    code, [status], log = finish(start([manifest]))
+
+    assert (code, status["lastFault"]["reason"]) == (0, "Stalled")
+    assert "node local-" in status["lastFault"]["message"]
+    assert " in stuck" in log
+
+
+@pytest.mark.parametrize("workers", [{"processesPerNode": 2}, {"nodes": 2}])
+def test_a_rank_that_works_on_after_rank_0_has_finished_is_left_alone(workers):
+    script = """
+        from tqdm import tqdm
+        for _ in tqdm(range(1 + 50 * int(os.environ["RANK"])), mininterval=0): time.sleep(0.1)
+    """
+    code, [status], _ = finish(start([job(script, workers=workers, stallTimeoutSeconds=3)]))
+    assert (code, status["restarts"]) == (0, 0)

@@ -71,7 +71,7 @@ class Attempt:
         for child in self._children:
             log.info("Rank %d is process %d", child.rank, child.pid)
             self._words[child.rank] = LastWords()
-            on_bar = self.progress.saw_bar if child is self._children[0] else lambda _: None
+            on_bar = partial(self.progress.saw_bar, child.rank)
             self._readers[child.rank] = [
                 follow(pipe, Lines(partial(self._pass_on, child.rank, to), on_bar))
                 for to, pipe in enumerate([child.stdout, child.stderr], start=1)
@@ -93,6 +93,7 @@ class Attempt:
                 self._kill()
             self._drain(list(codes))
         self._read_reports()
+        self.progress.saw_exits(len(self._children) - len(running))
         if self.outcome is None:
             self._judge({rank: code for rank, code in codes.items() if code is not None}, running)
         cannot_save = self._saving and any(system.is_frozen(child.pid) for child in running)

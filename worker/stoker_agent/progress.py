@@ -81,8 +81,9 @@ class Progress:
         self._folder = folder
         self._rate = Rate()
         self._bar: Bar | None = None
-        self._any_bar: Bar | None = None
+        self._bar_counts: dict[int, int] = {}  # where each rank's latest bar stands
         self._script_moved = time.monotonic()
+        self._exits = 0
 
     def read(self) -> None:
         now = time.monotonic()
@@ -101,16 +102,21 @@ class Progress:
             free = sum(state.get("samples", {}).get(name, 0) for name in ("reused", "skipped"))
             self._rate.add(state["done"] - free, now)
 
-    def saw_bar(self, bar: Bar) -> None:
-        if self._any_bar is None or bar.done != self._any_bar.done:
+    def saw_bar(self, rank: int, bar: Bar) -> None:
+        if bar.done != self._bar_counts.get(rank):
             self._script_moved = time.monotonic()
-        self._any_bar = bar
-        if is_main(bar, self._bar):
+        self._bar_counts[rank] = bar.done
+        if rank == min(self.ranks) and is_main(bar, self._bar):
             self._bar = bar
+
+    def saw_exits(self, count: int) -> None:
+        """A rank that ends has moved on, and the others get their full time to follow it."""
+        if count != self._exits:
+            self._exits, self._script_moved = count, time.monotonic()
 
     def saw_line(self) -> None:
         # A stuck script may go on logging, so lines count only while it shows nothing better.
-        if "done" not in self._job_state():
+        if self._bar is None and not any("done" in rank.state for rank in self.ranks.values()):
             self._script_moved = time.monotonic()
 
     def figures(self) -> Figures:
@@ -152,13 +158,18 @@ class Progress:
         given = self._job.stall_seconds
         return given if given and phase is Phase.STEP else max(given or 0, _DEADLINES[phase])
 
+    def is_script_idle(self, now: float) -> bool:
+        limit = self._job.stall_seconds
+        return bool(self._job.is_custom and limit and now - self._script_moved > limit)
+
     def stall(self, running: list[int], now: float) -> tuple[int, str] | None:
         """The rank that is past its deadline, and what to say about it."""
         if self._job.is_custom:
-            # Scripts show progress on rank 0 alone, so only its agent can judge.
-            limit = self._job.stall_seconds
-            stalled = limit and 0 in running and now - self._script_moved > limit
-            return (0, f"showed no progress for {limit} s") if stalled else None
+            # Most scripts show progress on rank 0 alone, so only its agent can judge. Once all of
+            # that pod has finished, the operator judges the other pods.
+            if 0 in self.ranks and self.is_script_idle(now):
+                return min(running), f"showed no progress for {self._job.stall_seconds} s"
+            return None
         for number in sorted(running, key=lambda number: self.ranks[number].moved):
             rank = self.ranks[number]
             if now - rank.moved > (limit := self.deadline(rank.phase)):

@@ -27,6 +27,11 @@ _EXIT_CODES = {
 }
 
 
+def _news(report: Report) -> tuple[str, bool]:
+    """What a waiting operator is told at once."""
+    return report.state, report.idle
+
+
 class Supervisor:
     def __init__(self, pod: Pod, scratch: Path, entry_point: str) -> None:
         self.pod = pod
@@ -40,10 +45,11 @@ class Supervisor:
         self._changed = threading.Condition()
 
     def run(self) -> ExitCode:
+        before = _news(self.report())
         while True:
-            before = self.report().state
             code = self._step()
-            if self.report().state != before:
+            if (news := _news(self.report())) != before:
+                before = news
                 with self._changed:
                     self._changed.notify_all()
             if code is not None:
@@ -63,13 +69,15 @@ class Supervisor:
             failure=attempt.failure if outcome else None,
             figures=attempt.progress.figures() if outcome else None,
             notes=attempt.notes.reported,
+            idle=outcome is None and attempt.progress.is_script_idle(time.monotonic()),
         )
 
     def next_report(self, since: str, seconds: float) -> Report:
         if self.report().outcome is not Outcome.SUCCEEDED:
             self._needed_at = time.monotonic()
         with self._changed:
-            self._changed.wait_for(lambda: self.report().state != since, seconds)
+            known = since, self.report().idle
+            self._changed.wait_for(lambda: _news(self.report()) != known, seconds)
         return self.report()
 
     def _step(self) -> ExitCode | None:

@@ -23,6 +23,7 @@ MODEL_CACHE_ENV = "STOKER_MODEL_CACHES"  # folders for HF_HOME, of which the fir
 SECRET_NAMES_ENV = "STOKER_SECRET_NAMES"  # variables whose values must never be shown
 SECRET_DIR_ENV = "STOKER_SECRET_DIR"  # the same for envFrom, whose names only the kubelet knows
 SECRET_PATHS_ENV = "STOKER_SECRET_PATHS"  # the files and folders at which Secrets are mounted
+SHARED_MEMORY_ENV = "STOKER_SHARED_MEMORY"  # /dev/shm, if only the worker writes to it
 LOCAL_ENV = "STOKER_LOCAL"  # listen on loopback only, and die when standard input closes
 
 # Set by the agent for each process, beside torchrun's variables.

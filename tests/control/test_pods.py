@@ -163,3 +163,24 @@ def test_the_agent_is_told_of_every_mounted_secret():
 def test_a_templates_own_command_or_hook_gets_no_hook_of_ours(container, hooks):
     template = {"spec": {"containers": [{"name": "worker", **container}]}}
     assert pod_for(podTemplate=template)[2].get("lifecycle") == hooks
+
+
+SHM = {"volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]}
+
+
+@pytest.mark.parametrize(
+    ("source", "others", "is_emptied"),
+    [
+        (None, {}, True),
+        ({"emptyDir": {"sizeLimit": "1Gi"}}, {"initContainers": [{"name": "stage", **SHM}]}, True),
+        ({"hostPath": {"path": "/dev/shm"}}, {}, False),
+        ({"emptyDir": {}}, {"containers": [{"name": "sidecar", **SHM}]}, False),
+    ],
+)
+def test_only_the_workers_own_shared_memory_is_emptied(source, others, is_emptied):
+    containers = [{"name": "worker", **SHM}, *others.get("containers", [])]
+    spec = source and others | {"volumes": [{"name": "shm", **source}], "containers": containers}
+
+    _, _, worker = pod_for(podTemplate={"spec": spec or {}})
+
+    assert ("STOKER_SHARED_MEMORY" in by("name", worker["env"])) == is_emptied

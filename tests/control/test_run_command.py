@@ -228,3 +228,20 @@ def test_a_rank_that_works_on_after_rank_0_has_finished_is_left_alone(workers):
     """
     code, [status], _ = finish(start([job(script, workers=workers, stallTimeoutSeconds=3)]))
     assert (code, status["restarts"]) == (0, 0)
+
+
+def test_a_killed_attempts_shared_memory_is_gone_before_the_next(tmp_path):
+    script = """
+        print("found", *sorted(os.listdir("shm")))
+        if os.environ["STOKER_ATTEMPT"] == "1":
+            os.makedirs("shm/loader/batches")
+            open("shm/torch_1_2", "w").close()
+            os.symlink(os.path.abspath("shm/staged"), "shm/link")
+            os.kill(os.getpid(), 9)
+    """
+    Path("shm/staged/data").mkdir(parents=True)
+
+    code, _, log = finish(start([job(script)], env={"STOKER_SHARED_MEMORY": f"{tmp_path}/shm"}))
+
+    assert (code, log.count("found staged\n")) == (0, 2)
+    assert Path("shm/staged/data").exists()

@@ -10,6 +10,7 @@ from stoker_agent import system
 from stoker_agent.attempt import Attempt
 from stoker_agent.pod import Pod
 from stoker_agent.secrets import redact
+from stoker_agent.shared_memory import SharedMemory
 from stoker_api.protocol import Assignment, Dismissal, ExitCode, Handover, Outcome, Report
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Supervisor:
         self.terminating = False  # set by the signal handler
         self.has_launched = False
         self._scratch = scratch
+        self._shared_memory = SharedMemory()
         self._entry_point = entry_point
         self._order: Assignment | Dismissal | None = None
         self._needed_at = time.monotonic()
@@ -122,6 +124,7 @@ class Supervisor:
         if self.attempt is not None and self.attempt.assignment == assignment:
             return
         system.reap_orphans()
+        self._shared_memory.remove_leftovers()
         folder = self._scratch / "attempt"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()

@@ -19,6 +19,7 @@ from stoker_operator.kube.settings import Settings
 _GPU = "nvidia.com/gpu"
 _USER = 1000
 _HOME = "/home/stoker"
+_SHARED_MEMORY = "/dev/shm"
 _JOB_DIR = "/stoker/job"
 _LENT_DIR = "/stoker/lent"
 _SECRET_DIR = "/stoker/secrets"
@@ -59,6 +60,7 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
         if runs_agent:
             _hold_back_sigterm(worker)
         _name_secrets(pod["spec"], worker)
+        _name_own_shared_memory(pod["spec"], worker)
         _limit_last_words(pod["spec"], worker)
         _settle_security(pod["spec"], worker)
         if not identity.kueue_queue(job):  # whose replacements must be like the pods they replace
@@ -94,7 +96,7 @@ def _base(job: Job, settings: Settings) -> Object:
         {"path": path, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
         for path, annotation in files.items()
     ]
-    paths = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": "/dev/shm"}
+    paths = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": _SHARED_MEMORY}
     spec = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -263,6 +265,17 @@ def _is_secret(volume: Object) -> bool:
         or any("secret" in source or "serviceAccountToken" in source for source in projected)
         or volume.get("csi", {}).get("driver") == "secrets-store.csi.k8s.io"
     )
+
+
+def _name_own_shared_memory(spec: Object, worker: Object) -> None:
+    """The agent empties it between attempts, which it must not do to a node's or a sidecar's."""
+    restarted = [one for one in spec.get("initContainers", []) if one.get("restartPolicy")]
+    sidecars = [one for one in [*spec["containers"], *restarted] if one is not worker]
+    theirs = [volume for sidecar in sidecars for _, volume in mounts(spec, sidecar)]
+    for mount, volume in mounts(spec, worker):
+        is_own = "emptyDir" in volume and volume not in theirs
+        if is_own and posixpath.normpath(mount["mountPath"]) == _SHARED_MEMORY:
+            worker["env"].append({"name": protocol.SHARED_MEMORY_ENV, "value": _SHARED_MEMORY})
 
 
 def _limit_last_words(spec: Object, worker: Object) -> None:

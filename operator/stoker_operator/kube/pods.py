@@ -11,33 +11,20 @@ from stoker_api.status import Run
 from stoker_api.workers import Volume, Workers
 from stoker_operator import datasets, identity
 from stoker_operator.failures import STRIKES_TO_AVOID
-from stoker_operator.kube import companions, labels
+from stoker_operator.kube import agent_settings, companions, labels
 from stoker_operator.kube.api import Object
 from stoker_operator.kube.merge import merge
+from stoker_operator.kube.mounts import SHARED_MEMORY, add_mount
 from stoker_operator.kube.settings import Settings
 
 _GPU = "nvidia.com/gpu"
 _USER = 1000
 _HOME = "/home/stoker"
-_SHARED_MEMORY = "/dev/shm"
 _JOB_DIR = "/stoker/job"
 _LENT_DIR = "/stoker/lent"
-_SECRET_DIR = "/stoker/secrets"
-_API_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 _AGENT = ["python", "-P", "-m", "stoker_agent"]
-# Returns once process 1 has a handler for signal 15, or after 30 s.
-_AWAIT_HANDLER = """\
-import time
-for _ in range(600):
-    caught = open("/proc/1/status").read().split("SigCgt:")[1].split()[0]
-    if int(caught, 16) >> 14 & 1:
-        break
-    time.sleep(0.05)
-"""
 _EXIT_SECONDS = 5  # beyond the workers' grace, for the agent to kill them and say so
 _DEAD_NODE_SECONDS = 60  # Kubernetes' default is 300
-_POD_TERMINATION_BYTES = 12 * 1024  # the kubelet shares these equally among a pod's containers
-_INJECTED_CONTAINERS = 2  # as by a service mesh, after we have built the pod
 _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -58,10 +45,8 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
         if identity.is_custom(job) and worker["image"] != settings.worker_image:
             _lend_agent(job, pod["spec"], worker, settings)
         if runs_agent:
-            _hold_back_sigterm(worker)
-        _name_secrets(pod["spec"], worker)
-        _name_own_shared_memory(pod["spec"], worker)
-        _limit_last_words(pod["spec"], worker)
+            agent_settings.hold_back_sigterm(worker)
+        agent_settings.tell_agent(pod["spec"], worker)
         _settle_security(pod["spec"], worker)
         if not identity.kueue_queue(job):  # whose replacements must be like the pods they replace
             _avoid_nodes(pod["spec"], run)
@@ -71,12 +56,6 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
         raise ValueError(f"it is not a pod with a container named worker ({error!r})") from None
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     return dict(merge(pod, companions.queue_patch(job, run)))
-
-
-def mounts(spec: Object, container: Object) -> list[tuple[Object, Object]]:
-    """Each of the container's mounts, with its volume."""
-    volumes = {volume["name"]: volume for volume in spec.get("volumes", [])}
-    return [(one, volumes.get(one.get("name"), {})) for one in container.get("volumeMounts", [])]
 
 
 def _patch(spec: Object, container: Object) -> Object:
@@ -96,7 +75,7 @@ def _base(job: Job, settings: Settings) -> Object:
         {"path": path, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
         for path, annotation in files.items()
     ]
-    paths = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": _SHARED_MEMORY}
+    paths = {"stoker-job": _JOB_DIR, "stoker-home": _HOME, "stoker-shm": SHARED_MEMORY}
     spec = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -202,13 +181,8 @@ def _source(volume: Volume) -> Object:
     return {"hostPath": {"path": volume.host_path}}
 
 
-def _mount(spec: Object, container: Object, path: str, volume: Object) -> None:
-    spec["volumes"].append(volume)
-    container["volumeMounts"].append({"name": volume["name"], "mountPath": path})
-
-
 def _lend_agent(job: Job, spec: Object, worker: Object, settings: Settings) -> None:
-    _mount(spec, worker, _LENT_DIR, {"name": "stoker-lent", "emptyDir": {}})
+    add_mount(spec, worker, _LENT_DIR, {"name": "stoker-lent", "emptyDir": {}})
     small = {"cpu": "250m", "memory": "128Mi"}
     lender = {
         "name": "stoker-agent",
@@ -226,62 +200,6 @@ def _lend_agent(job: Job, spec: Object, worker: Object, settings: Settings) -> N
         program = job.spec.custom.command[0]  # type: ignore[union-attr]
         is_python = re.fullmatch(r"(/.*/)?python[\d.]*", program)
         worker["command"] = [program if is_python else "python3", f"{_LENT_DIR}/agent"]
-
-
-def _hold_back_sigterm(worker: Object) -> None:
-    """A pod that is deleted as it starts is signalled before Python can set a handler. The kernel
-    drops that signal, and the pod would keep its GPUs for the whole grace period."""
-    command = [worker["command"][0], "-I", "-S", "-c", _AWAIT_HANDLER]
-    worker.setdefault("lifecycle", {}).setdefault("preStop", {"exec": {"command": command}})
-
-
-def _name_secrets(spec: Object, worker: Object) -> None:
-    """Tell the agent which values to keep out of logs and reports."""
-    env = worker["env"]
-    if names := [one["name"] for one in env if "secretKeyRef" in one.get("valueFrom", {})]:
-        env.append({"name": protocol.SECRET_NAMES_ENV, "value": ",".join(names)})
-    paths = [mount["mountPath"] for mount, volume in mounts(spec, worker) if _is_secret(volume)]
-    if spec.get("automountServiceAccountToken", True):
-        paths.append(_API_TOKEN)
-    secrets = [one["secretRef"]["name"] for one in worker.get("envFrom", []) if "secretRef" in one]
-    if secrets:
-        sources = [{"secret": {"name": name, "optional": True}} for name in secrets]
-        volume = {"name": "stoker-secrets", "projected": {"sources": sources}}
-        _mount(spec, worker, _SECRET_DIR, volume)
-        env.append({"name": protocol.SECRET_DIR_ENV, "value": _SECRET_DIR})
-    # In that one folder, a later Secret's key hides an earlier Secret's key of the same name.
-    for number, name in enumerate(secrets[:-1]):
-        paths.append(f"{_SECRET_DIR}-{number}")
-        source = {"secretName": name, "optional": True}
-        _mount(spec, worker, paths[-1], {"name": f"stoker-secrets-{number}", "secret": source})
-    if paths:
-        env.append({"name": protocol.SECRET_PATHS_ENV, "value": ":".join(paths)})
-
-
-def _is_secret(volume: Object) -> bool:
-    projected = volume.get("projected", {}).get("sources", [])
-    return (
-        "secret" in volume
-        or any("secret" in source or "serviceAccountToken" in source for source in projected)
-        or volume.get("csi", {}).get("driver") == "secrets-store.csi.k8s.io"
-    )
-
-
-def _name_own_shared_memory(spec: Object, worker: Object) -> None:
-    """The agent empties it between attempts, which it must not do to a node's or a sidecar's."""
-    restarted = [one for one in spec.get("initContainers", []) if one.get("restartPolicy")]
-    sidecars = [one for one in [*spec["containers"], *restarted] if one is not worker]
-    theirs = [volume for sidecar in sidecars for _, volume in mounts(spec, sidecar)]
-    for mount, volume in mounts(spec, worker):
-        is_own = "emptyDir" in volume and volume not in theirs
-        if is_own and posixpath.normpath(mount["mountPath"]) == _SHARED_MEMORY:
-            worker["env"].append({"name": protocol.SHARED_MEMORY_ENV, "value": _SHARED_MEMORY})
-
-
-def _limit_last_words(spec: Object, worker: Object) -> None:
-    count = len(spec["containers"]) + len(spec.get("initContainers", [])) + _INJECTED_CONTAINERS
-    if (share := _POD_TERMINATION_BYTES // count) < protocol.LONGEST_TERMINATION_BYTES:
-        worker["env"].append({"name": protocol.TERMINATION_BYTES_ENV, "value": str(share)})
 
 
 def _settle_security(spec: Object, worker: Object) -> None:

@@ -205,9 +205,26 @@ spec:
                       1000.
                     x-kubernetes-preserve-unknown-fields: true
                   podTemplate:
-                    type: object
                     description: A strategic merge over the generated pod, whose container is named `worker`.
-                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      metadata:
+                        description: Labels and annotations for the pods.
+                        properties:
+                          labels:
+                            type: object
+                            description: Labels for the pods, other than Stoker's own.
+                            x-kubernetes-preserve-unknown-fields: true
+                          annotations:
+                            type: object
+                            description: Annotations for the pods, other than Stoker's own.
+                            x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                      spec:
+                        type: object
+                        description: Any fields of a pod's spec, such as nodeSelector, tolerations or
+                          volumes.
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
                   ports:
                     description: The ports that the pods listen on.
                     properties:

@@ -91,6 +91,8 @@ def parse(document: dict[str, Any]) -> Job:
         text = json.dumps(_without_nulls(document, schema), default=repr)
         job = kind.model_validate_json(text, strict=True, by_name=False)
         problems = list(_broken_rules(schema, job.to_dict(), ""))
+        if template := job.spec.workers.pod_template:
+            problems += [f"spec.workers.podTemplate.{key}" for key in template.ineffective_keys()]
     except ValidationError as error:
         problems = [_describe(problem, schema) for problem in error.errors()]
     if problems:
@@ -173,6 +175,8 @@ def _describe(problem: ErrorDetails, schema: Schema) -> str:
     if problem["type"] != "extra_forbidden":
         return f"{path[1:]}: {problem['msg']}"
     known = (_descend(schema, parents) or {}).get("properties", {})
+    if parents[-1:] == ["podTemplate"] and not difflib.get_close_matches(str(last), known):
+        return f"{path[1:]}: unknown field; a pod's fields go under podTemplate.spec"
     close = difflib.get_close_matches(str(last), known, n=1)
     return f"{path[1:]}: unknown field" + (f"; did you mean {close[0]}?" if close else "")
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from stoker_api.base import FreeForm, Location, Model, Name, Rule
+from stoker_api.pod_template import PodTemplate
 
 _MAX_SECONDS = 2**31 - 1
 _DISTINCT_MOUNTS = Rule(
@@ -103,7 +104,7 @@ class Workers(Model):
     """The pods' service account. They get no API token unless podTemplate asks for one."""
     security_context: FreeForm | None = None
     """Merged over the pod's security context, which runs as user and group 1000."""
-    pod_template: FreeForm | None = None
+    pod_template: PodTemplate | None = None
     """A strategic merge over the generated pod, whose container is named `worker`."""
     ports: Ports = Ports()
     """The ports that the pods listen on."""

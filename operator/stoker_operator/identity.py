@@ -32,8 +32,8 @@ def kueue_queue(job: Job) -> str | None:
 
 
 def volcano_queue(job: Job) -> str | None:
-    spec = (job.spec.workers.pod_template or {}).get("spec")
-    by_scheduler = isinstance(spec, dict) and spec.get("schedulerName") == "volcano"
+    template = job.spec.workers.pod_template
+    by_scheduler = template and (template.spec or {}).get("schedulerName") == "volcano"
     return (job.metadata.labels or {}).get(VOLCANO_QUEUE_LABEL, "default" if by_scheduler else None)
 
 

@@ -65,7 +65,7 @@ def test_the_job_overrides_the_operators_defaults_and_its_template_overrides_bot
     assert "livenessProbe" not in worker
 
 
-def test_a_template_gives_no_way_up():
+def test_even_the_operators_own_template_gives_no_way_up():
     theirs = {
         "name": "other",
         "namespace": "kube-system",
@@ -77,7 +77,7 @@ def test_a_template_gives_no_way_up():
     template = {"metadata": theirs, "spec": {"restartPolicy": "Always"}}
     plain, _, _ = pod_for()
 
-    metadata, spec, _ = pod_for(podTemplate=template)
+    metadata, spec, _ = pod_for(defaults={"podTemplate": template})
 
     assert metadata.pop("labels") == plain.pop("labels") | {"team": "a"}
     assert metadata.pop("annotations").keys() == plain.pop("annotations").keys() | {"note"}
@@ -87,11 +87,11 @@ def test_a_template_gives_no_way_up():
 @pytest.mark.parametrize(
     "template",
     [
-        {"spec": "text"},
+        {"spec": {"volumes": "text"}},
         {"spec": {"containers": {"name": "worker"}}},
         {"spec": {"containers": ["worker"]}},
         {"spec": {"containers": [{"name": "worker", "$patch": "delete"}]}},
-        {"metadata": {"labels": ["a"]}},
+        {"spec": {"containers": [{"name": "worker", "lifecycle": ["a"]}]}},
     ],
 )
 def test_a_malformed_template_is_a_plain_error(template):

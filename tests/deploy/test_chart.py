@@ -49,6 +49,7 @@ def test_the_chart_and_the_examples_have_the_projects_version():
         ({"watchNamespaces": ["a,b"]}, "watchNamespaces"),
         ({"operator": {"replicas": -1}}, "replicas"),
         ({"workers": {"podTemplate": {"tolerations": []}}}, "tolerations"),
+        ({"workers": {"podTemplate": {"metadata": {"finalizers": []}}}}, "finalizers"),
         ({"imagePullSecrets": ["login"]}, "imagePullSecrets"),
     ],
 )

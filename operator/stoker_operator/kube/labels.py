@@ -2,10 +2,10 @@
 
 from stoker_api.base import API_VERSION, GROUP
 from stoker_api.jobs import Job
+from stoker_api.pod_template import WORKER_LABELS
 from stoker_operator import identity
 from stoker_operator.kube.api import Object
 
-CONTAINER = "worker"
 SELECTOR = "app.kubernetes.io/managed-by=stoker"
 JOB_UID = f"{GROUP}/job-uid"
 JOB_ANNOTATION = f"{GROUP}/job"
@@ -24,8 +24,7 @@ def metadata_for(job: Job) -> Object:
         "namespace": job.metadata.namespace,
         "ownerReferences": [owner | {"name": job.metadata.name, "uid": job.metadata.uid}],
         "labels": {
-            "app.kubernetes.io/managed-by": "stoker",
-            "app.kubernetes.io/component": "worker",
+            **WORKER_LABELS,
             f"{GROUP}/job-name": job.metadata.name,
             f"{GROUP}/job-kind": job.kind,
             JOB_UID: job.metadata.uid,

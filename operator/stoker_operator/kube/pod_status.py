@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
+from stoker_api.pod_template import CONTAINER
 from stoker_api.protocol import PORT_ENV, Assignment, Dismissal, ExitCode, Report
 from stoker_operator.draft import unix_time
 from stoker_operator.kube import labels
@@ -54,7 +55,7 @@ def last_words(pod: Object) -> Report | None:
 
 def _worker_state(pod: Object) -> Object:
     statuses = pod.get("status", {}).get("containerStatuses", [])
-    return next((one.get("state", {}) for one in statuses if one["name"] == labels.CONTAINER), {})
+    return next((one.get("state", {}) for one in statuses if one["name"] == CONTAINER), {})
 
 
 def _termination(pod: Object) -> Object | None:
@@ -94,7 +95,7 @@ def _state(pod: Object) -> State:
 
 def _port(pod: Object) -> int:
     for container in pod["spec"]["containers"]:
-        for variable in container.get("env", []) if container["name"] == labels.CONTAINER else []:
+        for variable in container.get("env", []) if container["name"] == CONTAINER else []:
             if variable["name"] == PORT_ENV and variable.get("value", "").isdecimal():
                 return int(variable["value"])
     return 0
@@ -134,7 +135,7 @@ def _exit_problem(pod: Object) -> Problem | None:
         return Problem("Crashed", status["message"])
     for name, state in _container_states(pod):
         ended = state.get("terminated", {})
-        if not ended.get("exitCode") or (_termination(pod) and name != labels.CONTAINER):
+        if not ended.get("exitCode") or (_termination(pod) and name != CONTAINER):
             continue
         if ended.get("reason") == "OOMKilled":
             return Problem("OOMKilled", "OOMKilled: raise workers.resourcesPerNode's memory limit")

@@ -3,10 +3,13 @@
 import copy
 import posixpath
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from stoker_api import protocol
 from stoker_api.base import GROUP
 from stoker_api.jobs import Job
+from stoker_api.pod_template import CONTAINER
 from stoker_api.status import Run
 from stoker_api.workers import Volume, Workers
 from stoker_operator import datasets, identity
@@ -29,18 +32,13 @@ _RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL
 
 
 def build_pod(job: Job, run: Run, settings: Settings) -> Object:
-    """All but its name. Raises ValueError for a template that cannot be merged."""
-    workers, defaults = job.spec.workers, settings.worker_defaults
-    from_defaults = _patch(
-        {"imagePullSecrets": defaults.image_pull_secrets or None},
-        {"env": defaults.env, "imagePullPolicy": defaults.image_pull_policy},
-    )
-    pod = _base(job, settings)
-    for layer in (from_defaults, defaults.pod_template, _from_job(workers), workers.pod_template):
-        pod = merge(pod, layer or {})
-    pod = copy.deepcopy(pod)
-    try:
-        worker = next(one for one in pod["spec"]["containers"] if one["name"] == labels.CONTAINER)
+    """All but its name. Raises ValueError for a template that cannot be merged or take effect."""
+    for_queue = companions.queue_patch(job, run)
+    if template := job.spec.workers.pod_template:
+        overruled = _overruled_keys(template.to_dict(), for_queue)
+        if problems := [*template.ineffective_keys(), *overruled]:
+            raise ValueError("; ".join(problems))
+    with merged_pod(job, settings) as (pod, worker):
         runs_agent = worker.get("command") == _AGENT
         if identity.is_custom(job) and worker["image"] != settings.worker_image:
             _lend_agent(job, pod["spec"], worker, settings)
@@ -52,17 +50,43 @@ def build_pod(job: Job, run: Run, settings: Settings) -> Object:
             _avoid_nodes(pod["spec"], run)
         spec = pod["spec"] | {"restartPolicy": "Never"}
         metadata = _metadata(job, run, pod.get("metadata", {}), settings)
-    except (StopIteration, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"it is not a pod with a container named worker ({error!r})") from None
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-    return dict(merge(pod, companions.queue_patch(job, run)))
+    return dict(merge(pod, for_queue))
+
+
+@contextmanager
+def merged_pod(job: Job, settings: Settings) -> Iterator[tuple[Object, Object]]:
+    """The pod with every layer merged, and its worker. A template may have any shape at all, so
+    whatever that breaks inside the block becomes a ValueError."""
+    workers, defaults = job.spec.workers, settings.worker_defaults
+    from_defaults = _patch(
+        {"imagePullSecrets": defaults.image_pull_secrets or None},
+        {"env": defaults.env, "imagePullPolicy": defaults.image_pull_policy},
+    )
+    template = workers.pod_template.to_dict() if workers.pod_template else {}
+    pod = _base(job, settings)
+    try:
+        for layer in (from_defaults, defaults.pod_template, _from_job(workers), template):
+            pod = merge(pod, layer)
+        pod = copy.deepcopy(pod)
+        yield pod, next(one for one in pod["spec"]["containers"] if one["name"] == CONTAINER)
+    except (StopIteration, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is not a pod with a container named worker ({error!r})") from None
+
+
+def _overruled_keys(template: Object, for_queue: Object, path: str = "") -> Iterator[str]:
+    for key in sorted(template.keys() & for_queue.keys()):
+        if isinstance(for_queue[key], dict):
+            yield from _overruled_keys(template[key], for_queue[key], f"{path}{key}.")
+        elif template[key] != for_queue[key]:
+            yield f"{path}{key}: the job's queue sets this, so remove it"
 
 
 def _patch(spec: Object, container: Object) -> Object:
     def given(values: Object) -> Object:
         return {key: value for key, value in values.items() if value is not None}
 
-    return {"spec": given(spec) | {"containers": [{"name": labels.CONTAINER, **given(container)}]}}
+    return {"spec": given(spec) | {"containers": [{"name": CONTAINER, **given(container)}]}}
 
 
 def _base(job: Job, settings: Settings) -> Object:
@@ -111,7 +135,7 @@ def _base(job: Job, settings: Settings) -> Object:
     }
     scraping = {"scrape": "true", "port": str(port), "path": protocol.METRICS_PATH}
     annotations = {f"prometheus.io/{name}": value for name, value in scraping.items()}
-    annotations["kubectl.kubernetes.io/default-container"] = labels.CONTAINER
+    annotations["kubectl.kubernetes.io/default-container"] = CONTAINER
     return {"metadata": {"annotations": annotations}, **_patch(spec, container)}
 
 

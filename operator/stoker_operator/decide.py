@@ -21,6 +21,7 @@ def _advance(draft: Draft) -> None:
     status.take_report(draft)
     # Each of these says whether it has settled the matter for now.
     for step in (
+        lifecycle.refuse_lost_output,
         lifecycle.succeed,
         lifecycle.suspend,
         lifecycle.refuse_elastic_queue,

@@ -9,6 +9,20 @@ from stoker_operator.observation import Pod, State
 _DISMISSAL_SECONDS = 60  # beyond the grace period
 
 
+def refuse_lost_output(draft: Draft) -> bool:
+    """The API server cannot refuse this itself: it depends on the operator's own template."""
+    if (problem := draft.seen.lost_output) is None:
+        return False
+    template = identity.template_digest(draft.job)
+    if draft.run.attempt and any(pod.template == template for pod in draft.wanted):
+        # An earlier operator started these pods, and they hold the only copy of their work.
+        draft.notes.append(problem.message)
+        return False
+    draft.end_attempt(Handover.SAVE)
+    draft.finish("Failed", *problem)
+    return True
+
+
 def succeed(draft: Draft) -> bool:
     # A built-in job's rank 0 returns only when the output is complete.
     deciding = draft.run.members if identity.is_custom(draft.job) else draft.run.members[:1]

@@ -79,4 +79,5 @@ class Observation:
     encode_jobs: Mapping[str, Job] = field(default_factory=dict)  # the awaited ones that exist
     refusal: Problem | None = None  # why the last pod could not be created
     obstacles: tuple[Problem, ...] = ()  # what the pods' own status does not tell
+    lost_output: Problem | None = None  # why the output would not outlive the pods
     is_local: bool = False

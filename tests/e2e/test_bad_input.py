@@ -18,6 +18,7 @@ def jobs(installed):
         encode_job(installed, "no-source", 4, 32, source={"path": "absent-photos"}),
         no_model,
         encode_job(installed, "read-only", 4, 32, workers=read_only),
+        seq2seq_job(installed, "no-volume", 1, output={"path": "/scratch/out"}),
         seq2seq_job(installed, "no-gpu", 1, workers=gpu),
     )
     yield {job.name: job for job in started}
@@ -29,7 +30,6 @@ def jobs(installed):
     [
         ("no-source", "absent-photos", "source.path"),
         ("no-model", "/data/models/absent", "volume"),
-        ("read-only", "encoded/read-only", "readOnly"),
         ("no-gpu", "CUDA finds 0", "workers.device"),
     ],
 )
@@ -40,3 +40,16 @@ def test_the_job_fails_at_once_and_says_why(installed, jobs, name, cause, cure):
     assert (status["restarts"], status["run"]["attempt"]) == (0, 1)
     assert [each["type"] for each in status["conditions"] if each["status"] == "True"] == ["Failed"]
     assert len(jobs[name].pods()) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "cause"),
+    [
+        ("read-only", "OutputNotWritable", "encoded/read-only is on the readOnly volume"),
+        ("no-volume", "OutputNotLasting", "/scratch/out is on no volume"),
+    ],
+)
+def test_an_output_that_cannot_last_is_refused_without_a_pod(jobs, name, reason, cause):
+    status = jobs[name].wait_for_phase("Failed")
+    assert (status["reason"], jobs[name].pods()) == (reason, [])
+    assert cause in status["message"]

@@ -20,6 +20,7 @@ from stoker_operator.kube.cache import POD, Cache
 from stoker_operator.kube.companions import companions
 from stoker_operator.kube.events import Events
 from stoker_operator.kube.obstacles import Obstacles
+from stoker_operator.kube.output import lost_output
 from stoker_operator.kube.pods import build_pod
 from stoker_operator.kube.settings import Settings
 from stoker_operator.metrics import Metrics
@@ -89,6 +90,7 @@ class KubeRuntime:
             encode_jobs={name: found for name, found in awaited.items() if found},
             refusal=refusal.problem if refusal else None,
             obstacles=tuple(obstacles),
+            lost_output=None if status_of(job).finished else lost_output(job, self._settings),
         )
 
     async def write_status(self, job: Job, status: JobStatus) -> None:

@@ -52,8 +52,13 @@ async def _find(api: "Api", namespace: str, reference: str) -> "Object":
 
 def _successor(old: "Object", overrides: list[str]) -> "Object":
     from stoker_api import manifests
+    from stoker_api.base import DATASETS_ANNOTATION
 
     metadata = {key: old["metadata"][key] for key in _KEPT_METADATA if key in old["metadata"]}
+    # Its EncodeJobs may have expired, and then only its status says where their outputs lie.
+    if datasets := old["status"].get("run", {}).get("datasets"):
+        inherited = {DATASETS_ANNOTATION: json.dumps(datasets)}
+        metadata["annotations"] = metadata.get("annotations", {}) | inherited
     new = {key: old[key] for key in ("apiVersion", "kind", "spec")} | {"metadata": metadata}
     try:
         for override in overrides:

@@ -11,6 +11,8 @@ from pydantic_core import CoreSchema
 GROUP = "stoker.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
+# On a TrainJob that `stoker rerun` made: its forerunner's `status.run.datasets`, as JSON.
+DATASETS_ANNOTATION = f"{GROUP}/datasets"
 RULES_KEY = "x-kubernetes-validations"
 
 

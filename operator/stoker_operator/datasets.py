@@ -4,30 +4,48 @@ import json
 import posixpath
 from pathlib import PurePosixPath
 
+from pydantic import TypeAdapter, ValidationError
+
+from stoker_api.base import DATASETS_ANNOTATION, Location
 from stoker_api.jobs import Job
 from stoker_api.status import Run
 from stoker_api.workers import Volume
 from stoker_operator.draft import Draft, status_of
 from stoker_operator.observation import Problem
 
+_PATHS = TypeAdapter(dict[str, Location])
+
 
 def awaited(job: Job) -> list[str]:
+    """The EncodeJobs that still matter to this job. Until it starts, one may run again."""
+    status = status_of(job)
+    if status.finished:
+        return []
+    return missing(job, status.run) if status.run.attempt or status.run.pods else _named(job)
+
+
+def missing(job: Job, run: Run) -> list[str]:
     """The EncodeJobs whose output this job trains on, and has yet to find."""
-    diffusion = getattr(job.spec, "diffusion", None)
-    found = job.status.run.datasets if job.status else {}
-    names = (each.encode_job for each in (diffusion.datasets if diffusion else []) if not each.path)
-    return [name for name in dict.fromkeys(names) if name and name not in found]
+    return [name for name in _named(job) if name not in run.datasets]
+
+
+def record(draft: Draft) -> None:
+    """Note where the outputs lie, even while suspended: an EncodeJob may be gone by the start."""
+    if draft.before.phase is None:
+        draft.run.datasets |= _inherited(draft.job)
+    for name in awaited(draft.job):
+        if name in draft.seen.encode_jobs:
+            result = _find_output(draft, name)
+            if isinstance(result, Problem):
+                draft.run.datasets.pop(name, None)  # its output is being changed
+            else:
+                draft.run.datasets[name] = result
 
 
 def wait(draft: Draft) -> bool:
     """Whether the job must wait, which it does without pods."""
-    problems = []
-    for name in awaited(draft.job):
-        result = _find_output(draft, name)
-        if isinstance(result, Problem):
-            problems.append(result)
-        else:
-            draft.run.datasets[name] = result  # the EncodeJob may be deleted after this
+    results = (_find_output(draft, name) for name in missing(draft.job, draft.run))
+    problems = [result for result in results if isinstance(result, Problem)]
     if not problems:
         return False
     problem = min(problems, key=lambda each: each.reason == "WaitingForEncodeJob")
@@ -52,6 +70,20 @@ def job_file(job: Job, run: Run) -> str:
     return json.dumps(document, separators=(",", ":"))
 
 
+def _named(job: Job) -> list[str]:
+    diffusion = getattr(job.spec, "diffusion", None)
+    names = (each.encode_job for each in (diffusion.datasets if diffusion else []) if not each.path)
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _inherited(job: Job) -> dict[str, str]:
+    try:
+        paths = _PATHS.validate_json((job.metadata.annotations or {}).get(DATASETS_ANNOTATION, ""))
+    except ValidationError:
+        return {}
+    return {name: paths[name] for name in _named(job) if name in paths}
+
+
 def _find_output(draft: Draft, name: str) -> str | Problem:
     encode = draft.seen.encode_jobs.get(name)
     if encode is None:
@@ -64,7 +96,7 @@ def _find_output(draft: Draft, name: str) -> str | Problem:
     if status.phase != "Succeeded":
         return Problem("WaitingForEncodeJob", f"Waiting for EncodeJob {name}, holding no GPU")
     path: str = encode.spec.output.path  # type: ignore[union-attr]
-    if draft.seen.is_local or "://" in path:
+    if draft.seen.is_local or "://" in path or path.startswith("~"):
         return path
     return translate(path, encode.spec.workers.volumes, draft.spec.workers.volumes) or Problem(
         "DatasetNotMounted",

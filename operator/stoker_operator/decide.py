@@ -19,6 +19,7 @@ def decide(seen: Observation, now: float) -> Decision:
 
 def _advance(draft: Draft) -> None:
     status.take_report(draft)
+    datasets.record(draft)
     # Each of these says whether it has settled the matter for now.
     for step in (
         lifecycle.refuse_lost_output,

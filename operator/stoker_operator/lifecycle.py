@@ -102,7 +102,8 @@ def wind_down(draft: Draft) -> None:
     for pod in draft.wanted:
         _dismiss(draft, pod, ended)
     ttl = draft.spec.ttl_seconds_after_finished
-    if ttl is not None and not draft.seen.is_local and draft.has_passed(ended + ttl):
+    is_needed = draft.seen.is_local or (draft.seen.is_awaited and draft.status.phase == "Succeeded")
+    if ttl is not None and not is_needed and draft.has_passed(ended + ttl):
         draft.actions.append(DeleteJob())
 
 

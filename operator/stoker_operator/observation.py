@@ -77,6 +77,7 @@ class Observation:
     sightings: Mapping[str, Sighting] = field(default_factory=dict)  # by uid, lost members' too
     vanished: frozenset[str] = frozenset()  # names of pods that were seen, and are gone
     encode_jobs: Mapping[str, Job] = field(default_factory=dict)  # the awaited ones that exist
+    is_awaited: bool = False  # a TrainJob has yet to note where this job's output lies
     refusal: Problem | None = None  # why the last pod could not be created
     obstacles: tuple[Problem, ...] = ()  # what the pods' own status does not tell
     lost_output: Problem | None = None  # why the output would not outlive the pods

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from stoker_api.base import API_VERSION
+from stoker_api.base import API_VERSION, DATASETS_ANNOTATION
 from stoker_api.jobs import KINDS, Job
 from stoker_api.protocol import Report
 from stoker_operator import datasets
-from stoker_operator.draft import unix_time
+from stoker_operator.draft import status_of, unix_time
 from stoker_operator.kube import labels, pod_status
 from stoker_operator.kube.api import Object
 from stoker_operator.observation import Key, Pod
@@ -65,6 +65,10 @@ class Cache:
         own = [entry for entry in entries if entry.owner_uid == self.jobs[key].uid]
         return sorted(own, key=lambda entry: entry.pod.serial)
 
+    def is_awaited(self, key: Key) -> bool:
+        jobs = filter(None, map(self.job, self._waiters(key)))
+        return any(key.name in datasets.missing(job, status_of(job).run) for job in jobs)
+
     def put(self, kind: str, body: Object) -> bool:
         """Whether it was news."""
         metadata = body["metadata"]
@@ -99,15 +103,17 @@ class Cache:
         metadata = {
             name: value
             for name, value in body["metadata"].items()
-            if name not in ("managedFields", "annotations")  # large, and of no use to us
+            if name not in ("managedFields", "annotations")  # large, and mostly of no use to us
         }
+        if inherited := (body["metadata"].get("annotations") or {}).get(DATASETS_ANNOTATION):
+            metadata["annotations"] = {DATASETS_ANNOTATION: inherited}
         entry = self.jobs[key] = JobEntry(metadata["uid"], version, None)
         try:
             if "deletionTimestamp" not in metadata:
                 entry.job = KINDS[key.kind].model_validate(body | {"metadata": metadata})
         except ValidationError as error:
             entry.complaint = _complaint(error, body.get("status", {}))
-        self._waiting.pop(key, None)
+        self._stop_waiting(key)
         if entry.job and (names := datasets.awaited(entry.job)):
             self._waiting[key] = names
         self._job_changed(key)
@@ -148,7 +154,7 @@ class Cache:
             self._forget_pod(key)
         elif key in self.jobs and self.jobs[key].uid == uid:
             del self.jobs[key]
-            self._waiting.pop(key, None)
+            self._stop_waiting(key)
             self.vanished.pop(key, None)
             self._job_changed(key)
 
@@ -164,9 +170,18 @@ class Cache:
 
     def _job_changed(self, key: Key) -> None:
         self._changed(key)
-        for waiter, names in self._waiting.items() if key.kind == "EncodeJob" else ():
-            if waiter.namespace == key.namespace and key.name in names:
-                self._changed(waiter)
+        for waiter in self._waiters(key):
+            self._changed(waiter)
+
+    def _waiters(self, key: Key) -> list[Key]:
+        waiting = self._waiting.items() if key.kind == "EncodeJob" else ()
+        return [
+            one for one, names in waiting if one.namespace == key.namespace and key.name in names
+        ]
+
+    def _stop_waiting(self, key: Key) -> None:
+        for name in self._waiting.pop(key, []):
+            self._changed(Key("EncodeJob", key.namespace, name))  # it may now expire
 
 
 def _key(kind: str, body: Object) -> Key:

@@ -88,6 +88,7 @@ class KubeRuntime:
             sightings=self._scraper.follow(key, pods, (member.uid for member in run.members)),
             vanished=frozenset(self.cache.vanished[key]),
             encode_jobs={name: found for name, found in awaited.items() if found},
+            is_awaited=self.cache.is_awaited(key),
             refusal=refusal.problem if refusal else None,
             obstacles=tuple(obstacles),
             lost_output=None if status_of(job).finished else lost_output(job, self._settings),

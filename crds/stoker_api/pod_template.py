@@ -33,7 +33,7 @@ class PodTemplate(Model):
             for key in values:
                 if key.startswith(f"{GROUP}/") or (field == "labels" and key in WORKER_LABELS):
                     yield f"metadata.{field}.{key}: Stoker sets this itself, so remove it"
-        if spec.get("restartPolicy", "Never") != "Never":
+        if spec.get("restartPolicy") not in (None, "Never"):
             yield "spec.restartPolicy: Stoker restarts the workers itself, so remove it"
         containers = spec.get("containers")
         for index, one in enumerate(containers if isinstance(containers, list) else []):

@@ -67,6 +67,10 @@ class BadInput(Exception):
         return self.message
 
 
+# The agent sees a killed process, and the operator a killed container.
+MEMORY_CURE = "Give it more memory in workers.resourcesPerNode"
+
+
 class Interrupted(Exception):
     """The process was told to stop, and has saved what it could."""
 

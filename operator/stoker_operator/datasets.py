@@ -87,8 +87,12 @@ def _inherited(job: Job) -> dict[str, str]:
 def _find_output(draft: Draft, name: str) -> str | Problem:
     encode = draft.seen.encode_jobs.get(name)
     if encode is None:
-        cure = "Name its manifest too" if draft.seen.is_local else "Apply it"
-        message = f"There is no EncodeJob {name}. {cure}, or give the dataset a path."
+        cure = (
+            "Name its manifest too, or give"
+            if draft.seen.is_local
+            else "Apply it, or delete this job and apply it with"  # its datasets are immutable
+        )
+        message = f"There is no EncodeJob {name}. {cure} the dataset's path in place of encodeJob."
         return Problem("EncodeJobNotFound", message)
     status = status_of(encode)
     if status.phase == "Failed":

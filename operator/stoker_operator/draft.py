@@ -41,6 +41,12 @@ def _with_notes(cause: str, notes: Sequence[str], ending: str) -> str:
     return joined(fit_notes(notes, lambda some: len(joined(some)) <= _LONGEST_MESSAGE))
 
 
+def _how_to_rerun(job: Job) -> str:
+    """Most cures name a field, but editing a finished job does nothing, if it is allowed at all."""
+    command = f"stoker rerun {job.short_name}/{job.metadata.name} -n {job.metadata.namespace}"
+    return f"To try again, run `{command}`, with `--set FIELD=VALUE` for each change."
+
+
 def status_of(job: Job) -> JobStatus:
     return job.status or (EncodeJobStatus() if isinstance(job, EncodeJob) else TrainJobStatus())
 
@@ -127,7 +133,8 @@ class Draft:
 
     def finish(self, phase: Literal["Succeeded", "Failed"], reason: str, message: str) -> None:
         self.end_attempt(Handover.KILL)
-        self.say_with_notes(phase, reason, message)
+        can_rerun = phase == "Failed" and not self.seen.is_local
+        self.say_with_notes(phase, reason, message, _how_to_rerun(self.job) if can_rerun else "")
         self.status.completion_time = timestamp(self.now)
         self.set_condition("Complete" if phase == "Succeeded" else "Failed", True)
 

@@ -44,7 +44,10 @@ def suspend(draft: Draft) -> bool:
     if membership.leaving(draft):
         draft.say("Running", "Suspending", "Saving, before the pods are given up")
     else:
-        draft.say("Suspended", "Suspended", "Set spec.suspend to false to go on")
+        # A local run is suspended only by a signal, and then it exits.
+        local = "Stopped. Run the same command again to go on"
+        cure = local if draft.seen.is_local else "Set spec.suspend to false to go on"
+        draft.say("Suspended", "Suspended", cure)
         draft.set_condition("Suspended", True)
     return True
 

@@ -113,7 +113,10 @@ def _describe_attempt(draft: Draft) -> None:
     if draft.is_silent(leader.uid):
         port = draft.spec.workers.ports.metrics
         message = f"The operator cannot reach pod {leader.pod} on port {port}"
-        draft.say("Running", "AgentUnreachable", f"{message}. Check its node and network policies.")
+        message += ". Check its node and network policies."
+        if draft.seen.is_local:
+            message = f"The agent of node {leader.node} does not answer"
+        draft.say("Running", "AgentUnreachable", message)
         return
     nodes = f"{count} of {wanted} nodes" if count < wanted else f"{count} node{'s' * (count > 1)}"
     activity = f"{report.activity if report else 'Starting'} ({nodes})"

@@ -5,6 +5,7 @@ import pytest
 from stoker_api.status import Run
 from stoker_operator.kube.pods import build_pod
 from stoker_operator.kube.settings import Settings
+from support.control_cluster import Cluster, manifest
 from support.control_world import make_job
 
 
@@ -184,3 +185,16 @@ def test_only_the_workers_own_shared_memory_is_emptied(source, others, is_emptie
     _, _, worker = pod_for(podTemplate={"spec": spec or {}})
 
     assert ("STOKER_SHARED_MEMORY" in by("name", worker["env"])) == is_emptied
+
+
+@pytest.mark.parametrize(("peer_runs", "image"), [(True, "worker:1"), (False, "worker:2")])
+def test_after_an_upgrade_a_replacement_takes_the_image_of_a_running_peer(peer_runs, image):
+    cluster = Cluster(manifest("custom", workers={"nodes": 2}))
+    peer, lost = cluster.pods_of()
+    if peer_runs:
+        peer["status"] = {"containerStatuses": [{"name": "worker", "state": {"running": {}}}]}
+    del cluster.pods[lost["metadata"]["name"]]
+
+    cluster.settings.worker_image = "worker:2"
+
+    assert cluster.pods_of()[1]["spec"]["containers"][0]["image"] == image

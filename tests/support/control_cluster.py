@@ -47,7 +47,9 @@ class Cluster:
     def __init__(self, *jobs, defaults=None):
         self.jobs, self.pods = {}, {}
         self.claims = {"data": "ReadWriteMany"}
-        self._settings = Settings(worker_image="w", worker_defaults=json.dumps(defaults or {}))
+        self.settings = Settings(
+            worker_image="worker:1", worker_defaults=json.dumps(defaults or {})
+        )
         self._versions = itertools.count(1)
         for job in jobs:
             self.jobs[job["metadata"]["name"]] = self._created(job)
@@ -116,7 +118,7 @@ class Cluster:
         return body | {"metadata": body["metadata"] | version}
 
     async def _settle(self):
-        runtime = KubeRuntime(self, self._settings, Metrics())
+        runtime = KubeRuntime(self, self.settings, Metrics())
         with mock.patch("stoker_operator.kube.events.Events.announce"):
             for _ in range(4):
                 self._fill(runtime.cache)

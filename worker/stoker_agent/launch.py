@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stoker_agent import heap, rank
+from stoker_agent import causes, heap, rank
 from stoker_agent.pod import Job
-from stoker_api.protocol import ATTEMPT_ENV, FIRST_VOLUME_ENV, MODEL_CACHE_ENV, Assignment, BadInput
+from stoker_api.protocol import ATTEMPT_ENV, FIRST_VOLUME_ENV, MODEL_CACHE_ENV, Assignment
 
 ENTRY_POINT = "stoker_worker.main:main"
 PRELOAD_ENV = "STOKER_PRELOAD"
@@ -181,12 +181,8 @@ def start_script(command: list[str], envs: dict[int, dict[str, str]]) -> list[Ch
                 stderr=stderr_end,
                 start_new_session=True,
             )
-        except (FileNotFoundError, PermissionError) as error:
-            raise BadInput(
-                "CommandNotFound",
-                f"Cannot run {command[0]!r} from {Path.cwd()}: {error.strerror}. Correct "
-                "custom.command, or use a workers.image that has this program.",
-            ) from None
+        except OSError as error:
+            raise causes.cannot_run(command[0], error) or error from None
         finally:
             os.close(stdout_end)
             os.close(stderr_end)

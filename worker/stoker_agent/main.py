@@ -13,9 +13,9 @@ from pathlib import Path
 from stoker_agent import launch, server, system, termination
 from stoker_agent.attempt import log_prefix
 from stoker_agent.output import write_line
-from stoker_agent.pod import Pod
+from stoker_agent.pod import Pod, is_local
 from stoker_agent.supervisor import Supervisor
-from stoker_api.protocol import LOCAL_ENV, PORT_ENV, ExitCode
+from stoker_api.protocol import PORT_ENV, ExitCode
 
 _LAST_ANSWER_SECONDS = 0.1
 
@@ -23,7 +23,6 @@ _LAST_ANSWER_SECONDS = 0.1
 def main(entry_point: str = launch.ENTRY_POINT) -> None:
     pod = Pod.from_environment()
     job = pod.job()
-    is_local = LOCAL_ENV in os.environ
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -35,13 +34,13 @@ def main(entry_point: str = launch.ENTRY_POINT) -> None:
     log.propagate = False
 
     # A pod's shared memory is writable even if its root is not, and never waits for a disk.
-    scratch = Path(tempfile.mkdtemp(dir=pod.folder if is_local else "/dev/shm"))
+    scratch = Path(tempfile.mkdtemp(dir=pod.folder if is_local() else "/dev/shm"))
     supervisor = Supervisor(pod, scratch, entry_point)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: _terminate(supervisor))
-    if is_local:
+    if is_local():
         threading.Thread(target=_die_with_parent, args=[pod], daemon=True).start()
-    server.serve(supervisor, int(os.environ[PORT_ENV]), loopback_only=is_local)
+    server.serve(supervisor, int(os.environ[PORT_ENV]), loopback_only=is_local())
     launch.enter_working_folder(job)
     launch.prepare(job, entry_point)
 

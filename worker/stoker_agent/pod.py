@@ -10,12 +10,18 @@ from stoker_api.protocol import (
     ASSIGNMENT_FILE,
     JOB_DIR_ENV,
     JOB_FILE,
+    LOCAL_ENV,
     NODE_ENV,
     POD_ENV,
     Assignment,
     Dismissal,
     Handover,
 )
+
+
+def is_local() -> bool:
+    """Whether `stoker run` started the agent. Then there is no image, volume or resource limit."""
+    return LOCAL_ENV in os.environ
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class Obstacles:
             elif workers.nodes > 1 and _is_for_one_node(modes := claim["spec"]["accessModes"]):
                 message = (
                     f"Claim {name} is {modes[0]}, so only one node can mount it, but the job has "
-                    f"{workers.nodes}. Use a ReadWriteMany claim, or s3:// paths"
+                    f"{workers.nodes}. Name a ReadWriteMany claim in workers.volumes, or set "
+                    "workers.nodes to 1"
                 )
                 problems.append(Problem("SingleNodeClaim", message))
         return problems

@@ -48,9 +48,8 @@ def _normal(path: str) -> PurePosixPath:
 
 def _fault(path: PurePosixPath | None, mounts: list[tuple[Object, Object]]) -> Problem | None:
     by_folder = {_normal(mount["mountPath"]): (mount, volume) for mount, volume in mounts}
-    folder = (
-        next((one for one in (path, *path.parents) if one in by_folder), None) if path else None
-    )
+    holders = [path, *path.parents] if path else []
+    folder = next((one for one in holders if one in by_folder), None)
     if folder is None:
         return Problem("OutputNotLasting", "is on no volume, so it would be lost with the pod")
     mount, volume = by_folder[folder]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pydantic import TypeAdapter
 
 from stoker_api.pod_template import CONTAINER
-from stoker_api.protocol import PORT_ENV, Assignment, Dismissal, ExitCode, Report
+from stoker_api.protocol import MEMORY_CURE, PORT_ENV, Assignment, Dismissal, ExitCode, Report
 from stoker_operator.draft import unix_time
 from stoker_operator.kube import labels
 from stoker_operator.kube.api import Object
@@ -138,7 +138,7 @@ def _exit_problem(pod: Object) -> Problem | None:
         if not ended.get("exitCode") or (_termination(pod) and name != CONTAINER):
             continue
         if ended.get("reason") == "OOMKilled":
-            return Problem("OOMKilled", "OOMKilled: raise workers.resourcesPerNode's memory limit")
+            return Problem("OOMKilled", f"OOMKilled: it ran out of memory. {MEMORY_CURE}")
         last_lines = [] if last_words(pod) else ended.get("message", "").strip().splitlines()[-1:]
         message = f"container {name} exited with code {ended['exitCode']}"
         return Problem("Crashed", ": ".join([message, *last_lines]))

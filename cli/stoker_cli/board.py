@@ -13,7 +13,7 @@ from rich.text import Text
 _LINE_SECONDS = 10
 _COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "yellow"}
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Board:
@@ -38,9 +38,9 @@ class Board:
 
     def print(self, line: str) -> None:
         if self._live.is_started:
-            self._console.print(Text(_plain(line)), soft_wrap=True)
+            self._console.print(Text(plain(line)), soft_wrap=True)
         else:
-            print(_plain(line), file=self._console.file, flush=True)
+            print(plain(line), file=self._console.file, flush=True)
 
     def show(self, job: dict[str, Any]) -> None:
         title, status = self._title(job), job.get("status") or {}
@@ -69,8 +69,8 @@ class Board:
             bar = ProgressBar(progress.get("total") or 1, progress.get("done", 0), width=20)
             row = Table.grid(padding=(0, 1))
             state = Text(phase, _COLOURS.get(phase, ""))
-            row.add_row(Text(title, "bold"), state, bar, Text(_plain(_figures(status))))
-            rows += [row, Text("  " + _plain(status.get("message", "")), "dim")]
+            row.add_row(Text(title, "bold"), state, bar, Text(plain(_figures(status))))
+            rows += [row, Text("  " + plain(status.get("message", "")), "dim")]
         return Group(*rows)
 
     def _title(self, job: dict[str, Any]) -> str:
@@ -95,6 +95,6 @@ def _figures(status: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Messages quote file names and captions, which must not steer the terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODES.sub("", text))

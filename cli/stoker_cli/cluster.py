@@ -43,6 +43,7 @@ def on_cluster(
     from kubernetes.aio.client import Configuration
     from yaml import YAMLError
 
+    from stoker_cli.board import plain
     from stoker_operator.kube.api import Api
 
     async def connect_and_work() -> None:
@@ -59,8 +60,8 @@ def on_cluster(
     try:
         asyncio.run(connect_and_work())
     except (config.ConfigException, YAMLError) as error:
-        typer.echo(f"Cannot use the kubeconfig: {error}", err=True)
+        typer.echo(plain(f"Cannot use the kubeconfig: {error}"), err=True)
         raise typer.Exit(1) from None
     except OSError as error:
-        typer.echo(str(error) or "The API server does not answer", err=True)
+        typer.echo(plain(str(error)) or "The API server does not answer", err=True)
         raise typer.Exit(1) from None

@@ -6,34 +6,38 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from stoker_api import documents
 from stoker_api.base import API_VERSION, RULES_KEY
 from stoker_api.crd import Schema, schema_of
 from stoker_api.jobs import KINDS, Job
 
+_MOST_LINES = 40
+_LONGEST_LINE = 600
+
 
 class ManifestError(ValueError):
-    """A manifest that the API server would refuse. The message names each field at fault."""
+    """A manifest that the API server would refuse. The message names each field at fault.
+
+    It quotes the manifest, so it is kept short, and free of whatever could steer a terminal.
+    """
+
+    def __init__(self, *lines: str) -> None:
+        self.lines = lines
+        shown = [_printable(line) for line in lines[:_MOST_LINES]]
+        if len(lines) > _MOST_LINES:
+            shown.append(f"... and {len(lines) - _MOST_LINES} more lines")
+        super().__init__("\n".join(shown))
 
 
-class _KubectlLoader(yaml.SafeLoader):
-    """YAML as kubectl reads it: `1e-4` is a number, and a date is text."""
-
-    yaml_constructors: ClassVar = yaml.SafeLoader.yaml_constructors | {
-        "tag:yaml.org,2002:timestamp": yaml.SafeLoader.construct_yaml_str
-    }
-
-
-_KubectlLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-)
+def _printable(line: str) -> str:
+    if len(line) > _LONGEST_LINE:
+        line = f"{line[: _LONGEST_LINE // 2]}...{line[-_LONGEST_LINE // 2 :]}"
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
 
 
 def load(*paths: Path, overrides: Sequence[str] = ()) -> list[Job]:
@@ -49,32 +53,24 @@ def load(*paths: Path, overrides: Sequence[str] = ()) -> list[Job]:
         try:
             jobs.append(parse(document))
         except ManifestError as error:
-            refusals.append(f"{path}: {error}")
+            refusals += [f"{path}: {error.lines[0]}", *error.lines[1:]]
     if refusals:
-        raise ManifestError("\n".join(refusals))
+        raise ManifestError(*refusals)
     return jobs
 
 
 def read(path: Path) -> list[dict[str, Any]]:
     """Every object in a YAML or JSON file, unchecked."""
     try:
-        data = path.read_bytes()
-        # JSON may be indented with tabs, which YAML forbids.
-        parsed = (
-            [json.loads(data)] if path.suffix == ".json" else yaml.load_all(data, _KubectlLoader)
+        found = [item for document in documents.read_file(path) for item in _unlisted(document)]
+    except documents.Unreadable as error:
+        raise ManifestError(f"{path}: {error}") from None
+    if not all(isinstance(item, dict) for item in found):
+        raise ManifestError(
+            f"{path}: each document, and each item of a List, must be an object with apiVersion "
+            "and kind"
         )
-        documents = [document for document in parsed if document is not None]
-    except OSError as error:
-        raise ManifestError(f"{path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ManifestError(f"{path}: not valid YAML or JSON: {error}") from None
-    if not all(isinstance(document, dict) for document in documents):
-        raise ManifestError(f"{path}: each document must be an object with apiVersion and kind")
-    return [
-        item
-        for document in documents
-        for item in (document.get("items", []) if document.get("kind") == "List" else [document])
-    ]
+    return found
 
 
 def parse(document: dict[str, Any]) -> Job:
@@ -94,11 +90,17 @@ def parse(document: dict[str, Any]) -> Job:
         if template := job.spec.workers.pod_template:
             problems += [f"spec.workers.podTemplate.{key}" for key in template.ineffective_keys()]
     except ValidationError as error:
-        problems = [_describe(problem, schema) for problem in error.errors()]
+        # Looking for a similar name takes time, so only for the problems that will be shown.
+        problems = [
+            _describe(problem, schema if number < _MOST_LINES else {})
+            for number, problem in enumerate(error.errors(include_url=False))
+        ]
+    except (TypeError, ValueError) as error:
+        problems = [f"JSON cannot hold it: {error}"]
     if problems:
         metadata = document.get("metadata")
         name = metadata.get("name") if isinstance(metadata, dict) else None
-        raise ManifestError("\n  ".join([f"{kind.__name__} {name!r} is invalid:", *problems]))
+        raise ManifestError(f"{kind.__name__} {name!r} is invalid:", *(f"  {p}" for p in problems))
     return job
 
 
@@ -108,14 +110,24 @@ def apply_override(jobs: list[dict[str, Any]], override: str) -> None:
     keys = re.sub(r"\[(\d+)\]", r".\1", field).split(".")
     if not equals or not all(keys):
         raise ManifestError(f"--set {override!r}: write it as field.path=value")
+    if len(keys) > documents.DEEPEST:
+        raise ManifestError(f"--set {override!r}: {documents.TOO_DEEP}")
     if keys[0] not in ("spec", "metadata"):
         keys.insert(0, "spec")
     for job in [job for job in jobs if _field_schema(job, keys) is not None] or jobs:
         is_text = (_field_schema(job, keys) or {}).get("type") == "string" and text != "null"
         try:
-            _assign(job, keys, text if is_text else yaml.load(text, _KubectlLoader))
-        except (yaml.YAMLError, IndexError, TypeError, ValueError) as error:
+            [value] = [text] if is_text else documents.read_yaml(text) or [None]
+            _assign(job, keys, value)
+        except (IndexError, TypeError, ValueError) as error:
             raise ManifestError(f"--set {override!r}: {error}") from None
+
+
+def _unlisted(document: Any) -> list[Any]:
+    if not isinstance(document, dict) or document.get("kind") != "List":
+        return [document]
+    items = document.get("items") or []
+    return [one for item in items for one in _unlisted(item)] if isinstance(items, list) else [None]
 
 
 def _is_ours(document: dict[str, Any]) -> bool:

@@ -86,7 +86,7 @@ def test_a_json_list_with_other_kinds_gives_its_jobs(load):
         ("workers.volumes[0].hostPath=/x", r"spec.workers.volumes\[0\]: set exactly one"),
         ("workers.volumes[3].hostPath=/x", "out of range"),
         (f"metadata.name={'a' * 48}", "metadata.name is too long"),
-        ('custom.command=["\\ud800"]', "TrainJob 't5' is invalid"),
+        ('custom.command=["\\ud800"]', "not valid YAML"),
         ("workers.nodes", "field.path=value"),
     ],
 )

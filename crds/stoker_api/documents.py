@@ -66,8 +66,19 @@ def read_yaml(data: bytes | str) -> list[Any]:
         return list(yaml.load_all(data, _KubectlLoader))
     except Unreadable:
         raise
+    except yaml.MarkedYAMLError as error:
+        raise Unreadable(f"not valid YAML: {error.problem}{_place(error, data)}") from None
     except (yaml.YAMLError, ValueError, LookupError) as error:  # as for `!!bool perhaps`
         raise Unreadable(f"not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _place(error: yaml.MarkedYAMLError, data: bytes | str) -> str:
+    """With the line itself, in which a tab or a no-break space then shows."""
+    if (mark := error.problem_mark) is None:
+        return ""
+    text = data if isinstance(data, str) else data.decode(errors="replace")
+    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    return f" at line {mark.line + 1}, column {mark.column + 1}: {line[:100]!r}"
 
 
 def _read_json(data: bytes) -> Any:

@@ -84,7 +84,7 @@ def parse(document: dict[str, Any]) -> Job:
     schema = schema_of(kind)
     try:
         # Strict JSON mode coerces no more than the server does: "3" is not a count.
-        text = json.dumps(_without_nulls(document, schema), default=repr)
+        text = json.dumps(_as_stored(document, schema), default=repr)
         job = kind.model_validate_json(text, strict=True, by_name=False)
         problems = list(_broken_rules(schema, job.to_dict(), ""))
         if template := job.spec.workers.pod_template:
@@ -168,13 +168,17 @@ def _children(value: Any, schema: Schema) -> Iterator[tuple[Any, Any, Schema]]:
             yield key, child, _descend(schema, [key]) or {}
 
 
-def _without_nulls(value: Any, schema: Schema) -> Any:
-    """The server drops a null field, except inside a structure that it passes on as it is."""
+def _as_stored(value: Any, schema: Schema) -> Any:
+    """The server drops a null field, except inside a structure that it passes on as it is, and
+    takes `500.0` or `1e4` for a count."""
+    is_count = schema.get("type") == "integer" or "x-kubernetes-int-or-string" in schema
+    if is_count and isinstance(value, float) and value.is_integer():
+        return int(value)
     if isinstance(value, list):
-        return [_without_nulls(item, inner) for _, item, inner in _children(value, schema)]
+        return [_as_stored(item, inner) for _, item, inner in _children(value, schema)]
     if isinstance(value, dict):
         return {
-            key: _without_nulls(child, inner)
+            key: _as_stored(child, inner)
             for key, child, inner in _children(value, schema)
             if child is not None or not inner
         }

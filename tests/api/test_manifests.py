@@ -54,6 +54,12 @@ def test_scalars_are_read_as_kubectl_reads_them(load):
     assert train.spec.training.learning_rate == 0.0001
 
 
+@pytest.mark.parametrize("steps", ["10000.0", "1e4"])
+def test_a_whole_number_is_a_count_however_it_is_written(load, steps):
+    (job,) = load(TRAIN.replace("steps: 5", f"steps: {steps}"))
+    assert job.spec.training.steps == 10_000
+
+
 def test_workers_default_to_one_node_without_a_gpu(load):
     (job,) = load(ENCODE + "  workers:\n")
     assert (job.spec.workers.nodes, job.spec.workers.gpus_per_node) == (1, 0)
@@ -82,6 +88,7 @@ def test_a_json_list_with_other_kinds_gives_its_jobs(load):
         ("workers.node=2", r"spec.workers.node: unknown field; did you mean nodes\?"),
         ("workers.gpus_per_node=2", "gpus_per_node: unknown field"),
         ("workers.nodes=-1", "spec.workers.nodes: .* greater than or equal to 1"),
+        ("workers.nodes=1.5", "spec.workers.nodes: .* integer"),
         ("workers.nodes='2'", "spec.workers.nodes: .* integer"),
         ("workers.volumes[0].hostPath=/x", r"spec.workers.volumes\[0\]: set exactly one"),
         ("workers.volumes[3].hostPath=/x", "out of range"),
@@ -100,6 +107,7 @@ def test_a_refusal_names_the_field(load, override, message):
     [
         ("", "no EncodeJob or TrainJob"),
         ("a: [", "not valid YAML"),
+        ("a:\n\tb: 1", r"line 2, column 1: '\\tb: 1'"),
         ("- a", "must be an object"),
         (ENCODE.replace("v1alpha1", "v1"), "stoker.dev/v1' is unknown"),
         (ENCODE.replace("EncodeJob", "Encodejob"), "'Encodejob' .* is unknown"),

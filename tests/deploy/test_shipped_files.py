@@ -7,9 +7,12 @@ import sys
 import pytest
 
 from stoker_api import manifests
+from stoker_operator.kube.output import lost_output
+from stoker_operator.kube.settings import Settings
 from support.deploy import REPOSITORY, needs, shipped_manifests
 
 JOBS = {name: text for name, text in shipped_manifests().items() if "stoker.dev/v" in text}
+ONLY_FOR_LOCAL_RUNS = {"examples/demo/jobs.yaml", "examples/seq2seq/dates.yaml"}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -33,3 +36,14 @@ def test_the_docs_link_only_to_files_that_exist():
         if not (page.parent / target).exists()
     ]
     assert broken == []
+
+
+def test_every_example_for_a_cluster_has_an_output_that_lasts():
+    settings = Settings(worker_image="worker:1")
+    lost = {
+        name
+        for name in JOBS
+        if name.startswith("examples/")
+        and any(lost_output(job, settings) for job in manifests.load(REPOSITORY / name))
+    }
+    assert lost == ONLY_FOR_LOCAL_RUNS

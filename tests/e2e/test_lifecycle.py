@@ -99,6 +99,20 @@ def test_a_sidecar_blocks_neither_completion_nor_the_pods_end(namespace):
     wait_for(lambda: "late" not in namespace.kubectl("get", "trjob,pods"), "the TTL to delete it")
 
 
+def test_pods_that_are_deleted_as_they_start_do_not_wait_out_their_grace_period(namespace):
+    job = namespace.apply(
+        script_job("early", workers={"nodes": 2}, terminationGracePeriodSeconds=3600)
+    )
+
+    def is_starting():
+        return any("startTime" in pod["status"] for pod in job.pods())
+
+    wait_for(is_starting, "a kubelet to take up a pod")
+    job.delete()
+
+    wait_for(lambda: not job.pods(), "the pods to go", timeout=120)
+
+
 def test_resize_watch_and_rerun(namespace):
     job = namespace.apply(script_job("resized", backoffLimit=0))
     (first,) = members(working(job, 1))

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from support.cluster import images, workloads
 from support.cluster.namespace import core, manifest
-from support.control_scripts import script_job, wait_until_pods_end, working
+from support.control_scripts import in_pod, script_job, wait_until_pods_end, working
 
 TRAINER_SCRIPT = Path(__file__).parents[2] / "examples/own-script/train.py"
 
@@ -54,3 +54,25 @@ def test_an_image_built_for_root_is_lent_the_agent_and_its_secrets_stay_hidden(n
     (pod,) = job.pods()
     assert "path /stoker/lent/path" in job.logs(pod)
     assert "open-sesame" not in job.logs(pod) + json.dumps(pod) + namespace.describe()
+
+
+def test_a_restart_finds_shared_memory_empty_and_a_mounted_secret_stays_hidden(namespace):
+    namespace.create(core("Secret", "mounted", stringData={"key": "open/sesame"}))
+    source = (
+        "import os, pathlib, urllib.parse\n"
+        "left = pathlib.Path('/dev/shm/left')\n"
+        "assert not left.exists()\n"
+        "left.touch()\n"
+        "if os.environ['STOKER_ATTEMPT'] == '1':\n"
+        "    raise KeyError(urllib.parse.quote_plus(pathlib.Path('/keys/key').read_text()))"
+    )
+    workers = in_pod(
+        volumes=[{"name": "keys", "secret": {"secretName": "mounted"}}],
+        containers=[{"name": "worker", "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]}],
+    )
+    job = namespace.apply(script_job("restarted", source, workers, backoffLimit=1))
+
+    status = job.wait_for_phase("Succeeded")
+
+    assert (status["restarts"], status["run"]["serial"]) == (1, 1)
+    assert "KeyError: '[secret]'" in status["lastFault"]["message"]

@@ -56,11 +56,11 @@ def _fault(path: PurePosixPath | None, mounts: list[tuple[Object, Object]]) -> P
     if not volume:
         return None  # the API server refuses a mount without a volume, by name
     # A volume that names no source is an emptyDir.
-    kind, source = next(((k, v) for k, v in volume.items() if k != "name"), ("emptyDir", {}))
+    kind = next((key for key in volume if key != "name"), "emptyDir")
     if kind in _DIE_WITH_POD:
         where = f"is on the {kind} volume at {folder}, so it would be lost with the pod"
         return Problem("OutputNotLasting", where)
-    if kind in _NEVER_WRITABLE or mount.get("readOnly") or source.get("readOnly"):
+    if kind in _NEVER_WRITABLE or mount.get("readOnly") or volume[kind].get("readOnly"):
         word = kind if kind in _NEVER_WRITABLE else "readOnly"
         where = f"is on the {word} volume at {folder}, which cannot be written"
         return Problem("OutputNotWritable", where)

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import shutil
 import signal
 import struct
 import subprocess
@@ -19,46 +18,14 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from stoker_worker.media import geometry, source_file
-from stoker_worker.media.decode import decode, probe
-from stoker_worker.media.pixels import map_pixels
+from stoker_worker.media.decode import decode
 from stoker_worker.media.pool import DecoderDied, DecoderPool
-from stoker_worker.media.recipe import Framing, Request, Skipped, Timing, Unusable
+from stoker_worker.media.recipe import Framing, Skipped, Unusable
 from stoker_worker.media.source_file import SourceFile
 from support.checks import wait_for
 from support.encoding import ffmpeg, frame_numbers, picture, write_video
 from support.inputs import real_input
-
-needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg command")
-
-
-def request(path, size=(32, 32), frames=(5,), *, stretch=False, max_pixels=10**8, **timing):
-    return Request(str(path), Framing(size, stretch=stretch), Timing(frames, **timing), max_pixels)
-
-
-def clips(*arguments, **options):
-    asked, found = request(*arguments, **options), []
-    with SourceFile(open(asked.location, "rb")) as file:
-        for cut, pixels in decode(file, asked):
-            pixels.flush()
-            found.append((cut, map_pixels(pixels.fileno(), cut)))
-    with SourceFile(open(asked.location, "rb")) as file:
-        assert [cut.frames for cut in probe(file, asked)] == [cut.frames for cut, _ in found]
-    return found
-
-
-def pixels_of(*arguments, **options):
-    return clips(*arguments, **options)[0][1]
-
-
-def ffmpeg_pixels(path, size, frames, filters):
-    options = ["-vf", filters, "-vsync", "passthrough", "-frames:v", frames, "-pix_fmt", "rgb24"]
-    data = ffmpeg("-i", path, "-map", "0:v:0", *options, "-f", "rawvideo", "-")
-    return np.frombuffer(data, np.uint8).reshape(-1, size[1], size[0], 3)
-
-
-def difference(ours, theirs):
-    assert ours.shape == theirs.shape
-    return np.abs(ours.astype(float) - theirs).mean()
+from support.media import clips, difference, ffmpeg_pixels, needs_ffmpeg, pixels_of, request, turned
 
 
 @needs_ffmpeg
@@ -96,18 +63,12 @@ def test_a_mirrored_turn_is_not_taken_for_a_plain_one():
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_every_display_matrix(tmp_path, degrees, mirrored):
     stored = write_video(tmp_path / "plain.mp4", 5, size=(48, 32))
-    with av.open(tmp_path / "plain.mp4") as source, av.open(tmp_path / "turned.mp4", "w") as target:
-        stream = target.add_stream_from_template(source.streams.video[0])
-        stream.set_display_rotation(degrees, hflip=mirrored)
-        for packet in source.demux():
-            if packet.size:
-                packet.stream = stream
-                target.mux(packet)
+    path = turned(tmp_path / "plain.mp4", degrees, mirrored)
     expected = np.rot90(stored, degrees // 90, axes=(1, 2))
     expected = expected[:, :, ::-1] if mirrored else expected
     margin = slice(8, 40)
     cropped = expected[:, margin] if degrees % 180 else expected[:, :, margin]
-    assert np.array_equal(pixels_of(tmp_path / "turned.mp4"), cropped)
+    assert np.array_equal(pixels_of(path), cropped)
 
 
 @needs_ffmpeg

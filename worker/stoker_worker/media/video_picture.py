@@ -1,5 +1,6 @@
 """One video frame as it is meant to be seen: upright, in square pixels, in 8-bit SDR RGB."""
 
+import math
 import struct
 from collections import deque
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from stoker_worker.media.recipe import Cut, Framing
 
 _UNSPECIFIED = 2
 _HD_SIDE = 720
+_TILE = 256
 _TONE_MAPPING = ":out_transfer=bt709:out_primaries=bt709:intent=perceptual"
 _NARROWING = ":out_primaries=bt709:intent=relative_colorimetric"
 # FFmpeg crops by moving each plane's pointer. Between two chroma samples that lands on a whole
@@ -145,10 +147,15 @@ def deinterlace(pictures: Iterator[Picture]) -> Iterator[Picture]:
 
 def still_to_srgb(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
     """For a photo that is tagged as video is, such as a camera's HDR picture."""
-    frame = av.VideoFrame.from_ndarray(np.asarray(image), "rgb24")
-    frame.color_primaries, frame.color_trc = primaries, transfer
     colours = _TONE_MAPPING if transfer in HDR_TRANSFERS else _NARROWING
-    return Image.fromarray(_filtered(frame, [f"scale=iw:ih{colours}", "format=rgb24"]))
+    pixels = np.asarray(image)
+    # In tiles of one size, since each new size would build the table of colours again.
+    tiles = np.resize(pixels, (math.ceil(pixels.size / (3 * _TILE**2)), _TILE, _TILE, 3))
+    for tile in tiles:
+        frame = av.VideoFrame.from_ndarray(tile, "rgb24")
+        frame.color_primaries, frame.color_trc = primaries, transfer
+        tile[:] = _filtered(frame, [f"scale=iw:ih{colours}", "format=rgb24"])
+    return Image.fromarray(np.resize(tiles, pixels.shape))
 
 
 def _flattened(frame: av.VideoFrame, colours: str) -> av.VideoFrame | None:

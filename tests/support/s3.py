@@ -1,13 +1,19 @@
-"""A real S3 server, SeaweedFS, on loopback."""
+"""S3 on loopback: a real server, SeaweedFS, and a stand-in for Amazon's own ways."""
 
+import hashlib
 import json
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 from support.checks import wait_for
 
 BUCKET = "stoker"
+STAND_IN_PAGE = 4  # keys in one page of a listing
 _KEYS = {"accessKey": "test-access-key", "secretKey": "test-secret-key"}
 
 
@@ -44,12 +50,7 @@ def s3_server(folder):
             check=True,
             timeout=120,
         )
-        yield {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-            "AWS_ACCESS_KEY_ID": _KEYS["accessKey"],
-            "AWS_SECRET_ACCESS_KEY": _KEYS["secretKey"],
-            "AWS_REGION": "us-east-1",
-        }
+        yield _variables(ports["s3.port"])
     finally:
         server.kill()
         server.wait()
@@ -69,3 +70,88 @@ def _listens(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
         return True
     return False
+
+
+class _StandInHandler(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        data = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.server.conflicts:
+            self.server.conflicts -= 1
+            return self._refuse(409, "ConditionalRequestConflict")
+        if self.headers["If-None-Match"] and self._key() in self.server.objects:
+            return self._refuse(412, "PreconditionFailed")
+        self.server.objects[self._key()] = data
+        return self._reply(200, b"", data)
+
+    def do_GET(self):
+        if not self._key():
+            return self._reply(200, self._listing(dict(parse_qsl(urlsplit(self.path).query))))
+        if (data := self.server.objects.get(self._key())) is None:
+            return self._refuse(404, "NoSuchKey")
+        return self._reply(200, data, data)
+
+    def do_HEAD(self):
+        self.server.heads += 1
+        self.do_GET()
+
+    def _key(self):
+        return unquote(urlsplit(self.path).path).removeprefix(f"/{BUCKET}").removeprefix("/")
+
+    def _listing(self, query):
+        objects = self.server.objects
+        after = unquote(query.get("continuation-token", "")) or query.get("start-after", "")
+        keys = [k for k in sorted(objects) if k.startswith(query.get("prefix", "")) and k > after]
+        page, more = keys[:STAND_IN_PAGE], len(keys) > STAND_IN_PAGE
+        body = "".join(
+            f"<Contents><Key>{escape(key)}</Key><Size>{len(objects[key])}</Size>"
+            f"<ETag>{_etag(objects[key])}</ETag>"
+            "<LastModified>2025-01-01T00:00:00.000Z</LastModified></Contents>"
+            for key in page
+        )
+        body += f"<IsTruncated>{str(more).lower()}</IsTruncated>"
+        if more:
+            body += f"<NextContinuationToken>{quote(page[-1])}</NextContinuationToken>"
+        return f"<ListBucketResult>{body}</ListBucketResult>".encode()
+
+    def _refuse(self, status, code):
+        self._reply(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+    def _reply(self, status, body, stored=b""):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", _etag(stored))
+        self.send_header("Last-Modified", "Wed, 01 Jan 2025 00:00:00 GMT")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def _etag(data):
+    return f'"{hashlib.md5(data).hexdigest()}"'
+
+
+@contextmanager
+def stand_in_s3():
+    """For what Amazon's S3 does and SeaweedFS does not: it keeps any key as it is spelled, and
+    answers the next `conflicts` writes with 409. `variables` name it."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _StandInHandler) as server:
+        server.objects, server.conflicts, server.heads = {}, 0, 0
+        server.variables = _variables(server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def _variables(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": _KEYS["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": _KEYS["secretKey"],
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }

@@ -7,11 +7,21 @@ import pytest
 
 from stoker_api.protocol import BadInput
 from stoker_worker.storage import open_file, open_store, writing_output
+from stoker_worker.storage import s3 as s3_module
+from support.s3 import BUCKET, STAND_IN_PAGE, stand_in_s3
 
 
 @pytest.fixture
 def store(location):
     return open_store(location)
+
+
+@pytest.fixture
+def amazon(monkeypatch):
+    with stand_in_s3() as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 def keys(store, prefix=""):
@@ -112,6 +122,37 @@ def test_wrong_keys_are_an_error_and_not_an_empty_listing(s3, monkeypatch):
     with pytest.raises(BadInput, match="AWS_") as refusal, writing_output(store):
         store.write("file", b"")
     assert "a-wrong-secret" not in refusal.value.message
+
+
+def test_a_conflict_on_s3_does_not_mean_that_the_file_exists(amazon, monkeypatch):
+    store = open_store(f"s3://{BUCKET}/data")
+    amazon.conflicts = 2
+    assert store.create("file", b"first")
+    amazon.conflicts = 1
+    assert not store.create("file", b"second")
+    assert store.read("file") == b"first"
+
+    monkeypatch.setattr(s3_module, "_CONFLICT_WAITS", (0, 0))
+    amazon.conflicts = 3
+    with pytest.raises(OSError, match="409"):
+        store.create("other", b"")
+
+
+@pytest.mark.parametrize(
+    "invalid", [["05//a.jpg"], ["/a.jpg", "12/../a.jpg", "12\tb.jpg", "zz//z.jpg"]]
+)
+def test_a_key_that_cannot_be_asked_for_costs_only_itself(invalid, amazon, monkeypatch):
+    monkeypatch.setattr(s3_module, "_PAGE_KEYS", STAND_IN_PAGE, raising=False)
+    store = open_store(f"s3://{BUCKET}/data")
+    amazon.objects = {f"data/{n:02} é#.jpg": b"x" * (n + 1) for n in range(40)} | {"other": b"x"}
+    good = list(store.list())
+    amazon.objects |= {f"data/{key}": b"photo" for key in invalid} | {"data/20//": b""}
+
+    assert sorted(store.list()) == sorted([*good, *((key, 0, "") for key in invalid)])
+    assert amazon.heads < len(good)
+    assert store.stat(invalid[0]) is None
+    with pytest.raises(FileNotFoundError, match="a key cannot hold"):
+        store.open(invalid[0])
 
 
 def test_an_output_under_a_file_is_refused(tmp_path):

@@ -2,38 +2,56 @@
 
 import io
 import os
+import random
+import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
+from itertools import islice
 from typing import Any, BinaryIO
 
 from obstore import exceptions
 from obstore.store import S3Store as Client
 
 from stoker_worker.storage.base import Buffer, Entry, Store
+from stoker_worker.storage.s3_keys import every_key
 
 _READ_AHEAD_BYTES = 2**20
 _SINGLE_UPLOAD_BYTES = 64 * 2**20
 # S3 takes 10,000 parts, so this allows files of 320 GiB.
 _PART_BYTES = 32 * 2**20
+_PAGE_KEYS = 1000
+_CONFLICT_WAITS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)  # in seconds
+
+
+class _Conflict(OSError):
+    """Another request for the key was under way. That one may have failed too."""
+
+
+class _InvalidKey(FileNotFoundError):
+    """S3 allows `//`, `..` and control characters in a key, but obstore cannot ask for it."""
+
+
+class _InvalidKeyOnPage(OSError):
+    """obstore gives none of a listing's page if it holds such a key."""
 
 
 class S3Store(Store):
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
         with self._as_os_errors(""):
-            self._client = _client(bucket, settings)
+            self._client = _client(self._bucket, settings)
 
     def child(self, prefix: str) -> "S3Store":
         return S3Store(self.locate(prefix))
 
     def open(self, key: str) -> BinaryIO:
-        with self._as_os_errors(key):
-            size = self._client.head(self._prefix + key)["size"]
+        size = self._head(key).size
         return io.BufferedReader(_RangeReader(self, key, size), _READ_AHEAD_BYTES)
 
     def read(self, key: str) -> bytes:
@@ -58,23 +76,25 @@ class S3Store(Store):
             )
 
     def create(self, key: str, data: Buffer) -> bool:
-        try:
-            with self._as_os_errors(key):
-                self._client.put(self._prefix + key, bytes(data), mode="create")
-        except FileExistsError:
-            return False
-        return True
+        for seconds in _CONFLICT_WAITS:
+            with suppress(_Conflict):
+                return self._create(key, data)
+            time.sleep(random.uniform(0, seconds))  # at random, so that the racers draw apart
+        return self._create(key, data)
 
     def stat(self, key: str) -> Entry | None:
-        with suppress(FileNotFoundError), self._as_os_errors(key):
-            return self._entry(self._client.head(self._prefix + key))
+        with suppress(FileNotFoundError):
+            return self._head(key)
         return None
 
     def list(self, prefix: str = "") -> Iterator[Entry]:
-        with self._as_os_errors(prefix):
-            for page in self._client.list(self._prefix + prefix or None, chunk_size=1000):
-                # A console makes a folder as an empty object, whose key loses its last slash here.
-                yield from (entry for entry in map(self._entry, page) if entry.key != prefix)
+        """A file whose key cannot be asked for is listed with size 0, as a broken link is."""
+        # A console makes a folder as an empty object, whose key loses its last slash here.
+        seen = {prefix}
+        try:
+            yield from _unseen(self._pages(prefix), seen)
+        except _InvalidKeyOnPage:
+            yield from _unseen(self._around_invalid_keys(prefix, seen), seen)
 
     def move(self, source: str, target: str) -> None:
         with self._as_os_errors(source):
@@ -85,9 +105,46 @@ class S3Store(Store):
             self._client.delete(self._prefix + key)
 
     def delete_tree(self, prefix: str) -> None:
-        if paths := [self._prefix + entry.key for entry in self.list(prefix)]:
+        entries = (entry for entry in self.list(prefix) if entry.version)
+        if paths := [self._prefix + entry.key for entry in entries]:
             with self._as_os_errors(prefix):
                 self._client.delete(paths)
+
+    def _create(self, key: str, data: Buffer) -> bool:
+        try:
+            with self._as_os_errors(key):
+                self._client.put(self._prefix + key, bytes(data), mode="create")
+        except FileExistsError:
+            return False
+        return True
+
+    def _pages(self, prefix: str, after: str | None = None) -> Iterator[Entry]:
+        folder, offset = self._prefix + prefix or None, after and self._prefix + after
+        with self._as_os_errors(prefix):
+            for page in self._client.list(folder, offset=offset, chunk_size=_PAGE_KEYS):
+                yield from map(self._entry, page)
+
+    def _around_invalid_keys(self, prefix: str, seen: set[str]) -> Iterator[Entry]:
+        """Asks for a spoilt page's files one by one, and goes on by pages after it."""
+        paths = every_key(self._bucket, self._prefix + prefix)
+        keys = (key for path in paths if (key := path.removeprefix(self._prefix)) not in seen)
+        with ThreadPoolExecutor(32) as pool:
+            while page := [*islice(keys, _PAGE_KEYS)]:
+                yield from filter(None, pool.map(self._listed_entry, page))
+                with suppress(_InvalidKeyOnPage, _InvalidKey):
+                    yield from self._pages(prefix, after=page[-1])
+
+    def _listed_entry(self, key: str) -> Entry | None:
+        try:
+            return self._head(key)
+        except _InvalidKey:
+            return Entry(key, 0, "")
+        except FileNotFoundError:
+            return None
+
+    def _head(self, key: str) -> Entry:
+        with self._as_os_errors(key):
+            return self._entry(self._client.head(self._prefix + key))
 
     def _entry(self, meta: Any) -> Entry:
         version = (meta["e_tag"] or "").strip('"') or meta["last_modified"].isoformat()
@@ -100,9 +157,25 @@ class S3Store(Store):
         except (exceptions.BaseError, FileNotFoundError) as error:
             cause = str(error).partition("\n\nDebug source")[0]
             raise _os_error_type(error)(f"{self.locate(key)}: {cause}") from None
+        except ValueError as error:
+            if not str(error).startswith("Could not parse path"):
+                raise
+            cause = "a key cannot hold //, a control character, or . or .. as a folder"
+            raise _InvalidKey(f"{self.locate(key)}: {cause}") from None
+
+
+def _unseen(entries: Iterable[Entry], seen: set[str]) -> Iterator[Entry]:
+    for entry in entries:
+        if entry.key not in seen:
+            seen.add(entry.key)
+            yield entry
 
 
 def _os_error_type(error: Exception) -> type[OSError]:
+    if "status code: 409 Conflict" in str(error):  # which obstore reads as "already exists"
+        return _Conflict
+    if str(error).startswith("Encountered object with invalid path"):
+        return _InvalidKeyOnPage
     if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
         return FileExistsError
     # A failed listing is a generic error, whatever its status.

@@ -6,11 +6,15 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants
 
-from stoker_api.protocol import BadInput
+from stoker_api.protocol import BadInput, Interrupted
+from stoker_worker.models import hub as hub_module
+from stoker_worker.models import hub_cache
 from stoker_worker.models.hub import Hub
 from stoker_worker.process import Process
 from stoker_worker.storage import open_store
@@ -28,17 +32,18 @@ FILES = {
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if "/owner/busy" in self.path:
-            return self.reply(503, b"")
+        if self.server.refusals:
+            return self.reply(self.server.refusals.pop(), b"")
         if "/owner/model" not in self.path:
             return self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
         if self.path.startswith("/api/"):
             return self.reply(200, self.listing())
-        if self.server.gated:
+        if self.server.gated and self.headers["Authorization"] != "Bearer test-token":
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         revision, name = re.search("/resolve/([^/]+)/(.*)", self.path).groups()
         if self.command == "GET":
             self.server.downloads.append((revision, name))
+            self.server.during_download()
         etag = hashlib.sha256(FILES[name]).hexdigest()
         return self.reply(200, FILES[name], {"X-Repo-Commit": revision, "ETag": etag})
 
@@ -49,9 +54,9 @@ class HubHandler(BaseHTTPRequestHandler):
             {"rfilename": name} | ({} if name.endswith(".json") else {"lfs": self.large_file(data)})
             for name, data in FILES.items()
         ]
-        return json.dumps(
-            {"id": "owner/model", "sha": self.server.main, "siblings": files}
-        ).encode()
+        commit = re.search("/revision/([0-9]{40})", self.path)
+        sha = commit[1] if commit else self.server.main
+        return json.dumps({"id": "owner/model", "sha": sha, "siblings": files}).encode()
 
     def large_file(self, data):
         return {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}
@@ -72,6 +77,7 @@ class HubHandler(BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.main, server.gated, server.downloads = FIRST, False, []
+        server.refusals, server.during_download = [], lambda: None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}"
         settings = {
@@ -84,6 +90,8 @@ def server(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        for name in ("_WAITS_WHILE_BUSY", "_WAITS_WHILE_UNREACHABLE"):
+            monkeypatch.setattr(hub_module, name, (0, 0), raising=False)
         monkeypatch.chdir(tmp_path)
         yield server
         server.shutdown()
@@ -136,17 +144,76 @@ def test_without_the_hub_the_cache_serves(server, monkeypatch):
     assert offline.weights_digest() == online.weights_digest()
     with pytest.raises(BadInput, match="cannot be reached"):
         Hub().locate("owner/other")
+    with pytest.raises(BadInput, match="Unset HF_HUB_OFFLINE"):
+        hub_of("a").locate("owner/model/transformer")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert hub_of("a").locate("owner/model/transformer").fetch_weight_files()[0].exists()
 
 
 def test_a_busy_hub_is_not_the_users_fault(server):
+    server.refusals = [503] * 3
     with pytest.raises(OSError, match="503"):
-        Hub().locate("owner/busy")
+        Hub().locate("owner/model")
 
 
-def test_a_gated_model_asks_for_a_token(server):
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(server, status):
+    Hub().locate("owner/model/vae").fetch_weights()
+    server.refusals = [status]
+    (file,) = hub_of("a").locate("owner/model").part("transformer").fetch_weight_files()
+    assert file.read_bytes() == b"not needed for encoding"
+
+
+def test_a_partial_cache_serves_through_an_outage_and_settles_only_the_revision(server):
+    folder = Hub().locate("owner/model/vae").fetch_weights()
+    server.refusals, process = [503] * 3, Process(job_uid="a", device=None)
+
+    model = Hub(open_store("output"), process).locate("owner/model")
+
+    assert model.part("vae").fetch_weights() == folder
+    assert (
+        "(HTTP 503), so the cache's owner/model@1111111" in process.reporter.state["notes"]["hub"]
+    )
+    with pytest.raises(ConnectionError, match="only a part of owner/model"):
+        model.part("transformer")
+    server.main = SECOND
+    hub_of("a").locate("owner/model").part("transformer").fetch_weight_files()
+    assert server.downloads[-1] == (FIRST, "transformer/diffusion_pytorch_model.safetensors")
+
+
+def test_abandoned_downloads_are_removed_and_running_ones_are_not(server, monkeypatch):
+    blobs = Path(constants.HF_HUB_CACHE, "models--owner--model/blobs")
+    blobs.mkdir(parents=True)
+    files = {name: blobs / f"{name}.0a1b2c3d.incomplete" for name in ("dead", "locked", "growing")}
+    for file in files.values():
+        file.write_bytes(b"half")
+    # Some network file systems grant a lock to all who ask.
+    monkeypatch.setattr(hub_cache, "sleep", lambda _: files["growing"].write_bytes(b"and more"))
+
+    with FileLock(Path(constants.HF_HUB_CACHE, ".locks/models--owner--model/locked.lock")):
+        Hub().locate("owner/model/vae").fetch_weights()
+
+    assert set(blobs.glob("*.incomplete")) == {files["locked"], files["growing"]}
+
+
+def test_a_job_that_is_stopped_leaves_no_half_of_a_download(server):
+    process, may_go_on = Process(job_uid="a", device=None), threading.Event()
+    server.during_download = lambda: (process.stop.set(), may_go_on.wait())
+    try:
+        with pytest.raises(Interrupted):
+            Hub(open_store("output"), process).locate("owner/model/vae").fetch_weight_files()
+        assert not list(Path(constants.HF_HUB_CACHE).rglob("*.incomplete"))
+    finally:
+        may_go_on.set()
+
+
+def test_a_gated_model_asks_for_a_token(server, monkeypatch):
     server.gated = True
     with pytest.raises(BadInput, match=r"gated.*HF_TOKEN"):
         hub_of("a").locate("owner/model/vae").fetch_weights()
+    monkeypatch.setenv("HF_TOKEN", "test-token")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    assert (hub_of("a").locate("owner/model/vae").fetch_weights() / "config.json").exists()
 
 
 @pytest.mark.parametrize(

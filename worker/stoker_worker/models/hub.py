@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -15,12 +16,17 @@ from filelock import FileLock
 from huggingface_hub import constants, errors
 
 from stoker_api.protocol import BadInput, Interrupted, Phase
+from stoker_worker.models import hub_cache
 from stoker_worker.models.source import ModelSource, Repository
 from stoker_worker.process import Process
 from stoker_worker.storage import STATE_FOLDER, LocalStore, Store, writing_output
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# Seconds between tries. Workers without a route to the hub should not wait long for nothing.
+_WAITS_WHILE_BUSY = (1, 2, 4, 8, 15, 30)
+_WAITS_WHILE_UNREACHABLE = (1,)
 
 
 class Hub:
@@ -34,13 +40,15 @@ class Hub:
         self._output = output
         self._process = process
         self._repositories: dict[str, Repository] = {}
+        self._cached: list[str] = []  # the repositories that the hub could not be asked about
 
     def locate(self, name: str) -> ModelSource:
         """`name` is a folder, a file, or `owner/repository[/path/inside][@revision]`."""
         path = Path(name).expanduser().absolute()
         if path.exists():
-            folder, inside = (path, "") if path.is_dir() else (path.parent, path.name)
-            return ModelSource(name, _Folder(folder, self), inside)
+            # A file may be a link to one without a suffix, as in the cache, so it keeps its name.
+            path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+            return ModelSource(name, _Disk(self), str(path).removeprefix("/"))
         if name.startswith(("/", ".", "~")) or "://" in name:
             raise _not_found(name)
         location, _, revision = name.partition("@")
@@ -48,12 +56,19 @@ class Hub:
         repository, inside = "/".join(parts[:2]), "/".join(parts[2:])
         key = f"{repository}@{revision or 'main'}"
         if key not in self._repositories:
-            pin = self._pinned(key, lambda: _resolve(name, repository, revision or None))
-            self._repositories[key] = _HubRepository(repository, pin, self)
+            self._repositories[key] = self._open(key, name, repository, revision or None)
         source = ModelSource(name, self._repositories[key], inside)
         if not source.has(""):
-            raise BadInput("ModelNotFound", f"The repository {repository} holds no {inside}.")
+            message = f"The repository {repository} holds no {inside}."
+            raise source.repository.lacks(message, "ModelNotFound")
         return source
+
+    def note(self, topic: str, text: str) -> None:
+        """Tell the user something about a model: in the job's status, if there is a job."""
+        if self._process:
+            self._process.note(topic, text)
+        else:
+            log.warning("%s", text)
 
     def digest(self, file: Path) -> str:
         """A file's SHA-256, remembered in the cache while its size and modification time hold."""
@@ -76,7 +91,7 @@ class Hub:
         """Report a heartbeat whenever the cache grows, whichever process is filling it."""
         if self._process is None:
             return download()
-        cache = _cache_of(repository)
+        cache = hub_cache.folder_of(repository)
         reporter, size = self._process.reporter, -1
         before = reporter.state["phase"], reporter.state.get("detail", "")
         pool = ThreadPoolExecutor(1)
@@ -84,6 +99,7 @@ class Hub:
         pool.shutdown(wait=False)
         while wait([future], timeout=1).not_done:
             if self._process.stop.is_set():
+                hub_cache.discard_own_downloads(repository)
                 raise Interrupted
             if (grown := sum(entry.size for entry in cache.list("blobs"))) != size:
                 size = grown
@@ -100,36 +116,101 @@ class Hub:
                     self._process.reporter.beat()
         return digest.hexdigest()
 
-    def _pinned(self, key: str, resolve: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if self._output is None or self._process is None:
-            return resolve()
-        pin = f"{STATE_FOLDER}/models/{self._process.job_uid}/{quote(key, safe='@')}.json"
-        if not self._output.exists(pin):
-            resolved = resolve()
+    def _open(self, key: str, name: str, repository: str, revision: str | None) -> Repository:
+        pin = self._read_pin(key)
+        # Only the hub lists digests, so a pin without any came from the cache. That settles the
+        # revision, but the hub may have more files.
+        if pin and any(pin["files"].values()):
+            return _HubRepository(repository, pin, self)
+        revision = pin["revision"] if pin else revision
+        outage = None
+        try:
+            listing = self._ask(name, repository, revision)
+        except _Outage as error:
+            outage, listing = error, _from_cache(name, repository, revision, error)
+        pin = pin or self._write_pin(key, listing)
+        if pin["revision"] != listing["revision"]:  # another process was first
+            return self._open(key, name, repository, revision)
+        if outage is None:
+            return _HubRepository(repository, listing, self)
+        self._cached.append(f"{repository}@{pin['revision'][:7]}")
+        self.note(
+            "hub",
+            f"The hub {outage}, so the cache's {', '.join(self._cached)} was used, which may not "
+            "be the latest.",
+        )
+        return _CachedRepository(repository, listing, self, outage)
+
+    def _ask(self, name: str, repository: str, revision: str | None) -> dict[str, Any]:
+        tries = 0
+        while True:
+            try:
+                return _listing(name, repository, revision)
+            except _Outage as outage:
+                if tries >= len(outage.waits):
+                    raise
+                log.warning("The hub %s. Asking for %s again", outage, repository)
+                self._pause(outage.waits[tries])
+                tries += 1
+
+    def _pause(self, seconds: float) -> None:
+        if self._process:
+            self._process.reporter.beat()
+            self._process.pause(seconds)
+        else:
+            time.sleep(seconds)
+
+    def _read_pin(self, key: str) -> dict[str, Any] | None:
+        if self._output and self._process and self._output.exists(_pin_key(key, self._process)):
+            return json.loads(self._output.read(_pin_key(key, self._process)))
+        return None
+
+    def _write_pin(self, key: str, listing: dict[str, Any]) -> dict[str, Any]:
+        """Returns the pin that holds."""
+        if self._output and self._process:
             with writing_output(self._output):
-                if self._output.create(pin, json.dumps(resolved).encode()):
-                    log.info("Pinned %s at revision %s", key, resolved["revision"])
-        return json.loads(self._output.read(pin))
+                if self._output.create(_pin_key(key, self._process), json.dumps(listing).encode()):
+                    log.info("Pinned %s at revision %s", key, listing["revision"])
+        return self._read_pin(key) or listing
 
 
-class _Folder(Repository):
-    def __init__(self, folder: Path, hub: Hub) -> None:
-        self._folder, self._hub = folder, hub
+class _Outage(Exception):
+    """The hub gave no answer. Its text ends a sentence that starts with "The hub"."""
+
+    def __init__(self, cause: Exception) -> None:
+        self.is_chosen = isinstance(cause, errors.OfflineModeIsEnabled)
+        self.is_busy = isinstance(cause, errors.HfHubHTTPError)
+        self.waits: tuple[float, ...] = ()
+        if isinstance(cause, errors.HfHubHTTPError):
+            self.waits = _WAITS_WHILE_BUSY
+            super().__init__(f"is busy or down (HTTP {cause.response.status_code})")
+        elif self.is_chosen:
+            super().__init__("cannot be reached (HF_HUB_OFFLINE is set)")
+        else:
+            self.waits = _WAITS_WHILE_UNREACHABLE
+            super().__init__(f"cannot be reached ({str(cause)[:100]})")
+
+
+class _Disk(Repository):
+    """Its paths start at the root of the file system."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
 
     def has(self, path: str) -> bool:
-        return (self._folder / path).exists()
+        return Path("/", path).exists()
 
     def is_file(self, path: str) -> bool:
-        return (self._folder / path).is_file()
+        return Path("/", path).is_file()
 
     def files_in(self, folder: str) -> list[str]:
-        return sorted(file.name for file in (self._folder / folder).glob("*") if file.is_file())
+        return sorted(file.name for file in Path("/", folder).glob("*") if file.is_file())
 
     def fetch(self, paths: list[str]) -> Path:
-        return self._folder
+        return Path("/")
 
     def digest(self, path: str) -> str:
-        return self._hub.digest(self._folder / path)
+        return self._hub.digest(Path("/", path))
 
 
 class _HubRepository(Repository):
@@ -154,6 +235,7 @@ class _HubRepository(Repository):
             return huggingface_hub.hf_hub_download(self._name, path, revision=self.revision)
 
         def download_all() -> list[str]:
+            hub_cache.discard_abandoned_downloads(self._name)
             with ThreadPoolExecutor(4) as pool, _explaining_refusals(self._name):
                 return list(pool.map(download, paths))
 
@@ -165,8 +247,28 @@ class _HubRepository(Repository):
         return self._digests[path] or self._hub.digest(self.fetch([path]) / path)
 
 
-def _resolve(name: str, repository: str, revision: str | None) -> dict[str, Any]:
-    """The commit that a revision names now, and its files. Offline, what the cache has."""
+class _CachedRepository(_HubRepository):
+    """As much of a repository as the cache holds: jobs download only the parts that they need."""
+
+    is_whole = False
+
+    def __init__(self, name: str, listing: dict[str, Any], hub: Hub, outage: _Outage) -> None:
+        super().__init__(name, listing, hub)
+        self._outage = outage
+
+    def lacks(self, message: str, reason: str = "ModelIncomplete") -> Exception:
+        cause = f"The hub {self._outage}, and the cache holds only a part of {self._name}."
+        if self._outage.is_chosen:
+            return BadInput(reason, f"{cause} Unset HF_HUB_OFFLINE to get the rest. {message}")
+        return ConnectionError(f"{cause} {message}")  # the job's next attempt asks again
+
+
+def _pin_key(key: str, process: Process) -> str:
+    return f"{STATE_FOLDER}/models/{process.job_uid}/{quote(key, safe='@')}.json"
+
+
+def _listing(name: str, repository: str, revision: str | None) -> dict[str, Any]:
+    """The commit that a revision names now, and its files."""
     try:
         with _explaining_refusals(name):
             api = huggingface_hub.HfApi()
@@ -174,35 +276,25 @@ def _resolve(name: str, repository: str, revision: str | None) -> dict[str, Any]
     except BadInput:
         raise
     except Exception as error:  # the library's versions raise different errors without a network
-        return _cached(name, repository, revision, error)
+        raise _Outage(error) from error
     files = {file.rfilename: file.lfs and file.lfs.sha256 for file in info.siblings or []}
     return {"revision": info.sha, "files": files}
 
 
-def _cache_of(repository: str) -> LocalStore:
-    return LocalStore(Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"))
-
-
-def _cached(name: str, repository: str, revision: str | None, cause: Exception) -> dict[str, Any]:
-    cache = _cache_of(repository)
-    revision = revision or "main"
-    if cache.exists(f"refs/{revision}"):
-        revision = cache.read(f"refs/{revision}").decode().strip()
-    elif revision == "main":  # downloads by commit, as ours are, leave no ref
-        snapshots = cache.local_path("snapshots").glob("*")
-        revision = max(snapshots, key=lambda path: path.stat().st_mtime, default=Path("-")).name
-    files = dict.fromkeys(entry.key for entry in cache.child(f"snapshots/{revision}").list())
-    if not files and isinstance(cause, errors.HfHubHTTPError):
-        raise cause  # the hub is busy or down, which a retry can outlast
-    if not files:
-        raise BadInput(
-            "ModelNotFound",
-            f"The model {name} is not a folder or file at {Path(name).absolute()}, is not in the "
-            f"cache at {constants.HF_HUB_CACHE}, and the hub cannot be reached ({cause}). Correct "
-            "the name, let the workers reach the hub, or copy the model to a volume.",
-        )
-    log.warning("The hub cannot be reached (%s): using %s from the cache", cause, repository)
-    return {"revision": revision, "files": files}
+def _from_cache(
+    name: str, repository: str, revision: str | None, outage: _Outage
+) -> dict[str, Any]:
+    commit, files = hub_cache.snapshot(repository, revision or "main")
+    if files:
+        return {"revision": commit, "files": dict.fromkeys(files)}
+    if outage.is_busy:
+        raise ConnectionError(f"{name} cannot be downloaded: the hub {outage}.") from outage
+    raise BadInput(
+        "ModelNotFound",
+        f"The model {name} is not a folder or file at {Path(name).absolute()}, is not in the "
+        f"cache at {constants.HF_HUB_CACHE}, and the hub {outage}. Correct "
+        "the name, let the workers reach the hub, or copy the model to a volume.",
+    ) from outage
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def load_tokenizer(source: ModelSource, **options: Any) -> Any:
     files = set(tokenizer.vocab_files_names.values())
     if files and not any(map(source.has, files | {"tokenizer.json"})):
         message = f"{source.name} has no tokenizer: it needs {' or '.join(sorted(files))}."
-        raise BadInput("ModelIncomplete", message)
+        raise source.repository.lacks(message)
     return tokenizer
 
 

@@ -81,7 +81,10 @@ def locate_parts(spec: EncoderSpec, hub: Hub) -> Parts:
     def require(name: str | None, folder: str, field: str) -> ModelSource:
         if source := find(name, folder):
             return source
-        raise BadInput("ModelIncomplete", f"The model has no {folder}: set model.{field}.")
+        message = f"The model has no {folder}: set model.{field}."
+        if pipeline:
+            raise pipeline.repository.lacks(message)
+        raise BadInput("ModelIncomplete", message)
 
     names = [(spec.text_encoder, spec.tokenizer, ""), (spec.text_encoder_2, spec.tokenizer_2, "2")]
     text_encoders, tokenizers = [], []
@@ -130,8 +133,7 @@ def _locate_pipeline(spec: EncoderSpec, hub: Hub) -> ModelSource | None:
         return None
     source = hub.locate(with_revision(spec.path, spec.revision))
     if source.is_file or not source.has(PIPELINE_FILE):
-        raise BadInput(
-            "ModelIncomplete",
+        raise source.repository.lacks(
             f"{spec.path} is not a diffusers pipeline: it has no {PIPELINE_FILE}. To name parts, "
             "set model.family, model.vae and model.textEncoder in place of model.path.",
         )

@@ -28,6 +28,7 @@ class Repository(ABC):
     """A tree of files that can be made local."""
 
     revision: str | None = None
+    is_whole = True  # or it may have files beyond those that we know of
 
     @abstractmethod
     def has(self, path: str) -> bool: ...
@@ -44,6 +45,10 @@ class Repository(ABC):
 
     @abstractmethod
     def digest(self, path: str) -> str: ...
+
+    def lacks(self, message: str, reason: str = "ModelIncomplete") -> Exception:
+        """The error for a file or folder that is needed and is not here."""
+        return BadInput(reason, message)
 
 
 @dataclass(frozen=True)
@@ -62,13 +67,19 @@ class ModelSource:
     def is_file(self) -> bool:
         return self.repository.is_file(self.path)
 
+    @property
+    def parent(self) -> "ModelSource":
+        """The folder that holds this one. A repository's root is its own parent."""
+        path = posixpath.dirname(self.path)
+        return replace(self, name=f"the folder above {self.name}", path=path)
+
     def has(self, name: str) -> bool:
         return self.repository.has(self._inside(name))
 
     def part(self, name: str) -> "ModelSource":
         """A folder or file inside this one, such as a pipeline's `vae`."""
         if not self.has(name):
-            raise BadInput("ModelIncomplete", f"The model {self.name} has no {name}.")
+            raise self.repository.lacks(f"The model {self.name} has no {name}.")
         return replace(self, name=f"{self.name}/{name}", path=self._inside(name))
 
     def json(self, name: str = "config.json") -> dict[str, Any]:
@@ -117,7 +128,7 @@ class ModelSource:
         ]
         if not files:
             message = f"{self.name} is not a model folder: it has no config.json or tokenizer."
-            raise BadInput("ModelIncomplete", message)
+            raise self.repository.lacks(message)
         return files
 
     def _tensor_files(self) -> list[str]:
@@ -130,6 +141,6 @@ class ModelSource:
             message = (
                 f"The model {self.name} has no weights: it needs a file such as {_WEIGHTS[0]}."
             )
-            raise BadInput("ModelIncomplete", message)
+            raise self.repository.lacks(message)
         shards = set(self.json(name)["weight_map"].values()) if name.endswith(".json") else ()
         return [self.part(file).path for file in [name, *sorted(shards)]]

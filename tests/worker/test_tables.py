@@ -66,8 +66,51 @@ def test_every_form_gives_the_same_rows(tmp_path, name, content):
 def test_what_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimiter, quoting):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("id", "text"), *rows])
-    found = read(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue())
+    try:
+        found = read(tmp_path_factory.getbasetemp(), "any.csv", text.getvalue())
+    except BadInput as refusal:
+        assert "is ambiguous" in refusal.message and delimiter == "\t"
+        assert max(line.count("\t") for line in text.getvalue().splitlines()) == 1
+    else:
+        assert [tuple(row.values.values()) for row in found] == rows
+
+
+@given(st.lists(st.tuples(*[st.sampled_from(["a", '"a', 'a"', 'a "b" c'])] * 2), max_size=6))
+def test_the_rows_of_a_plain_tsv_are_never_merged(tmp_path_factory, rows):
+    text = "".join("\t".join(row) + "\n" for row in [("id", "text"), *rows])
+    try:
+        found = read(tmp_path_factory.getbasetemp(), "any.tsv", text)
+    except BadInput as refusal:
+        assert "is ambiguous" in refusal.message
+    else:
+        assert [tuple(row.values.values()) for row in found] == rows
+
+
+@pytest.mark.parametrize(
+    ("body", "rows"),
+    [
+        ('1\t"a\nb"\n', [("1", "a\nb")]),
+        ('"a\nb"\t"c\n\nd"\n', [("a\nb", "c\n\nd")]),
+        ('1\t"if a:\n\tb\nc"\n', [("1", "if a:\n\tb\nc")]),
+        ('1\t"a\n2\tb"\n3\t"""c"""\n', [("1", "a\n2\tb"), ("3", '"c"')]),
+        ('1\t"a\n2\tb"\n3\tsay "c"\n', [("1", '"a'), ("2", 'b"'), ("3", 'say "c"')]),
+        ('"a\tb"\n', [('"a', 'b"')]),
+        ('1\t"a\nb"\t2\n', [("1", '"a'), ('b"', "2")]),
+    ],
+)
+def test_a_tsv_tells_whether_it_is_quoted(tmp_path, body, rows):
+    found = read(tmp_path, "a.tsv", "id\ttext\n" + body)
     assert [tuple(row.values.values()) for row in found] == rows
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl"])
+def test_a_huge_row_is_read_up_to_a_stated_limit(tmp_path, name):
+    form = {"a.csv": "id,text\n1,%s\n", "a.tsv": "id\ttext\n1\t%s\n"}.get(name)
+    form = form or '\n{"id": 1, "text": "%s"}\n'
+    (row,) = read(tmp_path, name, form % ("a" * 20_000_000))
+    assert len(row.values["text"]) == 20_000_000
+    with pytest.raises(BadInput, match="over 50,000,000 characters on line 2"):
+        read(tmp_path, name, form % ("a" * 50_000_000))
 
 
 def test_quotes_in_a_plain_tsv_are_text(tmp_path):
@@ -110,6 +153,58 @@ def test_a_bad_table_names_its_cause(tmp_path, name, content, words):
         read(tmp_path, name, content)
     assert name in error.value.message
     assert words in error.value.message
+
+
+PHOTO = b"\xff\xd8\xff"
+SPEECH = [{"id": "1", "text": '"Go.'}, {"id": "2", "text": 'Now."'}]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cure", "cured", "text"),
+    [
+        (("a.csv", "id,text\n1,a, b"), "double quotes", ("a.csv", 'id,text\n1,"a, b"'), "a, b"),
+        (
+            ("a.tsv", 'id\ttext\n1\t"a" \tb'),
+            "with spaces",
+            ("a.tsv", 'id\ttext\n1\t"a" b'),
+            '"a" b',
+        ),
+        (("a.csv", 'id,text\n1,"a"b"'), "double the", ("a.csv", 'id,text\n1,"a""b"'), 'a"b'),
+        (("a.csv", "id,text,text\n1,a,b"), "Rename", ("a.csv", "id,text,other\n1,a,b"), "a"),
+        (("a.csv", CSV.encode("cp1252")), "as UTF-8", ("a.csv", CSV), "café, au lait"),
+        (("a.xlsx", "PK"), "one of .json", ("a.json", LINES), "café, au lait"),
+        (
+            ("a.tsv", 'id\ttext\n1\t"Go.\n2\tNow."\n'),
+            "ambiguous from line 2.*CSV or JSON Lines",
+            ("a.jsonl", "\n".join(map(json.dumps, SPEECH))),
+            '"Go.',
+        ),
+        (
+            ("a.json", json.dumps({"train": ROWS, "test": ROWS})),
+            "Keep only one",
+            ("a.json", json.dumps({"train": ROWS})),
+            "café, au lait",
+        ),
+        (
+            ("a.parquet", as_parquet([{"id": "1", "text": PHOTO}])),
+            "not text in column 'text' of row 1.*list their paths",
+            ("a.parquet", as_parquet([{"id": "1", "text": b"a.jpg"}])),
+            "a.jpg",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_following_a_cure_makes_the_table_readable(tmp_path, bad, cure, cured, text):
+    with pytest.raises(BadInput, match=cure):
+        read(tmp_path, *bad)
+    assert read(tmp_path, *cured)[0].values["text"] == text
+
+
+def test_the_nested_column_that_is_suggested_holds_text(tmp_path):
+    table = as_parquet([{"image": {"bytes": PHOTO, "path": "a.jpg"}}])
+    with pytest.raises(BadInput, match=r"such as 'image\.path'"):
+        read(tmp_path, "a.parquet", table, ["image"])
+    assert read(tmp_path, "a.parquet", table, ["image.path"])[0].values == {"image.path": "a.jpg"}
 
 
 def test_tables_on_any_storage(location):

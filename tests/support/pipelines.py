@@ -1,11 +1,13 @@
 """Tiny seeded diffusers pipelines of the real classes, built without the network."""
 
+import json
 import re
 import string
 
 import diffusers
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 FAMILIES = ["wan", "pixart", "sd", "sdxl", "flux"]
@@ -46,6 +48,28 @@ def save_wan_originals(pipeline, folder):
     torch.save(_renamed(pipeline.text_encoder.state_dict(), _UMT5_NAMES), model["textEncoder"])
     pipeline.tokenizer.save_pretrained(model["tokenizer"])
     return model
+
+
+def original_unet(unet):
+    """A tiny U-Net's weights as Stable Diffusion's checkpoints name them."""
+    weights = _renamed(unet.state_dict(), _UNET_NAMES)
+    return {f"model.diffusion_model.{key}": tensor for key, tensor in weights.items()}
+
+
+def original_image_vae(vae):
+    last = len(vae.config.block_out_channels) - 1
+    names = [(r"up_blocks\.(\d)", lambda m: f"up.{last - int(m[1])}"), *_IMAGE_VAE_NAMES]
+    weights = _renamed(vae.state_dict(), names)
+    return {key: each[..., None, None] if each.ndim == 2 else each for key, each in weights.items()}
+
+
+def plain_image_vae():
+    """With the default number of groups in its norms, which a single file cannot state."""
+    return diffusers.AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[32, 64],
+    )
 
 
 def t5_tokenizer():
@@ -231,6 +255,38 @@ _WAN_VAE_NAMES = [
     ("post_quant_conv", "conv2"),
     ("quant_conv", "conv1"),
 ]
+_IMAGE_VAE_NAMES = [
+    (r"down_blocks", "down"),
+    (r"(\d)\.resnets", r"\1.block"),
+    (r"(up|down)samplers\.0", r"\1sample"),
+    (r"mid_block\.resnets\.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
+    (r"mid_block\.attentions\.0", "mid.attn_1"),
+    (r"to_([qkv])", r"\1"),
+    (r"to_out\.0", "proj_out"),
+    (r"(group|conv)_norm", "norm"),
+    ("conv_shortcut", "nin_shortcut"),
+]
+_UNET_NAMES = [
+    (r"(resnets\.\d)\.norm1", r"\1.in_layers.0"),
+    (r"(resnets\.\d)\.conv1", r"\1.in_layers.2"),
+    (r"(resnets\.\d)\.norm2", r"\1.out_layers.0"),
+    (r"(resnets\.\d)\.conv2", r"\1.out_layers.3"),
+    ("time_emb_proj", "emb_layers.1"),
+    ("conv_shortcut", "skip_connection"),
+    (r"down_blocks\.(\d)\.resnets\.0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.0"),
+    (r"down_blocks\.1\.attentions\.0", "input_blocks.3.1"),
+    (r"down_blocks\.0\.downsamplers\.0\.conv", "input_blocks.2.0.op"),
+    (r"mid_block\.resnets\.(\d)", lambda m: f"middle_block.{2 * int(m[1])}"),
+    (r"mid_block\.attentions\.0", "middle_block.1"),
+    (r"up_blocks\.(\d)\.resnets\.(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[2])}.0"),
+    (r"up_blocks\.0\.attentions\.(\d)", r"output_blocks.\1.1"),
+    (r"up_blocks\.0\.upsamplers\.0", "output_blocks.1.2"),
+    (r"time_embedding\.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+    (r"add_embedding\.linear_(\d)", lambda m: f"label_emb.0.{2 * int(m[1]) - 2}"),
+    ("^conv_in", "input_blocks.0.0"),
+    ("^conv_norm_out", "out.0"),
+    ("^conv_out", "out.2"),
+]
 _UMT5_NAMES = [
     (r"shared|encoder\.embed_tokens", "token_embedding"),
     (r"encoder\.final_layer_norm", "norm"),
@@ -252,6 +308,36 @@ def _renamed(weights, names):
             key = re.sub(pattern, replacement, key)
         renamed[key] = tensor
     return renamed
+
+
+def in_scaled_fp8(weights, layers, layout="old"):
+    """The weights whose names match `layers` quantised as in ComfyUI's `old` or `new` files.
+
+    Returns the file's tensors, and the weights that they stand for.
+    """
+    stored, true = dict(weights), dict(weights)
+    for key in [key for key in weights if re.search(f"({layers})\\.weight$", key)]:
+        layer, scale = key.removesuffix(".weight"), weights[key].abs().max() / 448
+        stored[key] = (weights[key] / scale).to(torch.float8_e4m3fn)
+        true[key] = stored[key].float() * scale
+        if layout == "old":
+            stored |= {f"{layer}.scale_weight": scale, f"{layer}.scale_input": torch.ones(())}
+            prefix = re.match(r"(model\.diffusion_model\.)?", key)[0]
+            stored[f"{prefix}scaled_fp8"] = torch.zeros(2, dtype=torch.float8_e4m3fn)
+        else:
+            stored |= {f"{layer}.weight_scale": scale, f"{layer}.input_scale": torch.ones(())}
+            stored[f"{layer}.comfy_quant"] = layer_format("float8_e4m3fn")
+    return stored, true
+
+
+def layer_format(name):
+    return torch.tensor(list(json.dumps({"format": name}).encode()), dtype=torch.uint8)
+
+
+def save_tensors(tensors, file):
+    """Returns the file as text."""
+    save_file({key: each.contiguous().clone() for key, each in tensors.items()}, file)
+    return str(file)
 
 
 def pictures(count, frames, height, width, seed=0):

@@ -71,6 +71,7 @@ def test_texts_may_be_as_long_as_the_targets_and_scoring_holds_nothing_up(tmp_pa
         (tmp_path / "go").touch()
         assert workers.wait() == [0]
         assert "1 of 1 texts of step 3 were cut at 55 tokens" in workers.log
+        assert "step 5 were cut" in workers.report()["notes"]["cut predictions"]
     assert [line["step"] for line in job.history()] == [1, 2, 3, 3, 4, 5, 5]
 
 
@@ -162,12 +163,9 @@ def test_dirt_is_reported_before_the_first_step(tmp_path):
     columns = {"sourceColumn": "pair.en", "targetColumn": "pair.de"}
     log = job.run(ranks=2, seq2seq=columns | {"maxSourceLength": 16, "prefix": "go: "}).log
     before = log.partition("Step 1 of")[0]
-    assert "2 of 5 rows have an empty text and are left out (line 2, 5)" in before
-    assert (
-        "1 of 3 training sources are cut to 16 tokens, by seq2seq.maxSourceLength (line 3)"
-        in before
-    )
-    assert "1 of 3 training sources hold unknown tokens" in before
+    assert "Left out for an empty text: 2 of 5 training rows (line 2, 5)" in before
+    assert "maxSourceLength: 1 of 3 training sources, to 16 tokens (line 3)" in before
+    assert "its unknown token, in: 1 of 3 training sources (line 4)" in before
     model, tokenizer = load(job.model)
     kept = [("go: abc", "d"), ("go: " + "a" * 10, "b"), ("go: snow ☃", "c")]
     batch = tokenize(tokenizer, [{"source": a, "target": b} for a, b in kept])

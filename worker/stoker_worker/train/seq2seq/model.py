@@ -15,6 +15,7 @@ from stoker_worker.models.source import ModelSource
 from stoker_worker.train.lora import adapter_weights, add_lora, linear_layer_names
 
 _DEFAULT_LENGTH_LIMIT = 1024
+_LAYER_DROPS = ("encoder_layerdrop", "decoder_layerdrop")
 
 
 class Pretrained:
@@ -45,6 +46,15 @@ class Pretrained:
         if self._spec.lora:
             self._add_lora(model)
         return model
+
+    def notes(self, sharded: bool) -> dict[str, str]:
+        """Where `for_training` departs from the manifest or the model's config, by topic."""
+        notes, rate = {}, self._spec.dropout
+        if rate and not self._dropout_settings(sharded=False):
+            notes["dropout"] = "seq2seq.dropout is ignored: the model's config has no such rate."
+        if sharded and rate != 0 and any(getattr(self._config, name, 0) for name in _LAYER_DROPS):
+            notes["layerdrop"] = "The model's LayerDrop is off, since fsdp cannot skip layers."
+        return notes
 
     def export(self, weights: dict[str, torch.Tensor], folder: Path) -> None:
         """A plain transformers model. A LoRA is merged in, and saved by itself under adapter/."""
@@ -102,7 +112,7 @@ class Pretrained:
             settings |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
         # Ranks that skipped different layers would wait for each other for ever under FSDP2.
         if rate == 0 or sharded:
-            settings |= {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0}
+            settings |= dict.fromkeys(_LAYER_DROPS, 0.0)
         return {name: value for name, value in settings.items() if hasattr(self._config, name)}
 
     def _set_languages(self) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Reads pairs of texts, turns them into tokens, and says what was lost on the way."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,10 +14,16 @@ from stoker_worker.storage import open_file
 from stoker_worker.tables import read_table
 from stoker_worker.train.batches import shuffled
 from stoker_worker.train.group import Group
+from stoker_worker.train.seq2seq.findings import Cause, Findings
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 2048
+_CHUNK_TEXTS = 2048
+_CHUNK_CHARACTERS = 2**20
+# A tokenizer takes hundreds of bytes for each character, so it is given only the start of a huge
+# text. That is many times what the token limit needs, and its tokens are the same.
+_CHARACTERS_PER_TOKEN = 32
+_LEAST_CHARACTERS = 2**16
 
 
 class Pair(NamedTuple):
@@ -26,11 +32,13 @@ class Pair(NamedTuple):
     target: str
 
 
-def read_splits(spec: Seq2Seq, seed: int, group: Group) -> tuple[list[Pair], list[Pair]]:
+def read_splits(
+    spec: Seq2Seq, seed: int, group: Group, findings: Findings
+) -> tuple[list[Pair], list[Pair]]:
     """The pairs to train on, and those to evaluate on."""
-    train = _read(spec, spec.train, group)
+    train = _read(spec, spec.train, "training", group, findings)
     if spec.validation:
-        return train, _read(spec, spec.validation, group)
+        return train, _read(spec, spec.validation, "validation", group, findings)
     if not spec.validation_fraction:
         return train, []
     count = max(1, round(spec.validation_fraction * len(train)))
@@ -50,7 +58,7 @@ def digest(pairs: Sequence[Pair]) -> str:
     return hashed.hexdigest()
 
 
-def _read(spec: Seq2Seq, location: str, group: Group) -> list[Pair]:
+def _read(spec: Seq2Seq, location: str, name: str, group: Group, findings: Findings) -> list[Pair]:
     pairs, empty = [], []
     for line, values in read_table(*open_file(location), [spec.source_column, spec.target_column]):
         pair = Pair(line, values[spec.source_column], values[spec.target_column])
@@ -71,14 +79,8 @@ def _read(spec: Seq2Seq, location: str, group: Group) -> list[Pair]:
             f"{location} has no row with both a {spec.source_column!r} and a "
             f"{spec.target_column!r}. Check seq2seq.sourceColumn and seq2seq.targetColumn.",
         )
-    if empty and group.process.is_leader:
-        left_out = f"{len(empty)} of {len(empty) + len(pairs)} rows"
-        log.warning("%s: %s have an empty text and are left out%s", location, left_out, _at(empty))
+    findings.add(Cause.EMPTY, empty, f"{len(empty) + len(pairs)} {name} rows")
     return pairs
-
-
-def _at(lines: Sequence[int]) -> str:
-    return f" (line {', '.join(map(str, lines[:5]))}{', ...' if len(lines) > 5 else ''})"
 
 
 class Tokens:
@@ -108,17 +110,29 @@ class Examples:
         prefix: str,
         limits: tuple[int, int],
         group: Group,
+        findings: Findings,
     ) -> None:
         self.lines = np.array([pair.line for pair in pairs])
         self._name, self._tokenizer, self._group = name, tokenizer, group
-        share = slice(*(len(pairs) * rank // group.size for rank in (group.rank, group.rank + 1)))
-        self.sources = self._encode("source", [prefix + p.source for p in pairs[share]], limits[0])
-        self.targets = self._encode("target", [p.target for p in pairs[share]], limits[1])
+        self._findings = findings
+        self.sources = self._encode("source", [pair.source for pair in pairs], prefix, limits[0])
+        self.targets = self._encode("target", [pair.target for pair in pairs], "", limits[1])
+        # For scoring, which also takes memory by the character.
+        self.pairs = [
+            Pair(line, self._clipped(source, limits[0]), self._clipped(target, limits[1]))
+            for line, source, target in pairs
+        ]
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def _encode(self, side: str, texts: list[str], limit: int) -> Tokens:
+    def _clipped(self, text: str, limit: int) -> str:
+        most = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * limit)
+        return text[-most:] if self._tokenizer.truncation_side == "left" else text[:most]
+
+    def _encode(self, side: str, texts: list[str], prefix: str, limit: int) -> Tokens:
+        group = self._group
+        share = slice(*(len(texts) * rank // group.size for rank in (group.rank, group.rank + 1)))
         argument = "text" if side == "source" else "text_target"
 
         def encode(texts: list[str], **options: Any) -> list[list[int]]:
@@ -127,8 +141,7 @@ class Examples:
 
         values = [np.empty(0, np.int32)]
         uncut_lengths: list[int] = []
-        for start in range(0, len(texts), _CHUNK):
-            chunk = texts[start : start + _CHUNK]
+        for chunk in _chunks(prefix + self._clipped(text, limit) for text in texts[share]):
             rows = encode(chunk)
             uncut_lengths += map(len, rows)
             # Cut by the tokenizer, which knows the special tokens to keep at either end.
@@ -143,17 +156,38 @@ class Examples:
         every_value, uncut = (np.concatenate(parts) for parts in zip(*shares, strict=True))
         tokens = Tokens(every_value, uncut.clip(max=limit))
         if self._group.process.is_leader and len(self):
-            self._report(side, tokens, uncut, limit)
+            self._report(side, texts, tokens, uncut, limit)
         return tokens
 
-    def _report(self, side: str, tokens: Tokens, uncut: np.ndarray, limit: int) -> None:
-        texts = f"{len(self)} {self._name} {side}s"
-        log.info("%s: %d tokens at the median, %d at most", texts, np.median(uncut), uncut.max())
-        if cut := self.lines[uncut > limit].tolist():
-            field = f"seq2seq.max{side.title()}Length"
-            log.warning(
-                "%d of %s are cut to %d tokens, by %s%s", len(cut), texts, limit, field, _at(cut)
-            )
-        if unknown := self.lines[tokens.holding(self._tokenizer.unk_token_id)].tolist():
-            problem = "hold unknown tokens, which the model can neither read nor write"
-            log.warning("%d of %s %s%s", len(unknown), texts, problem, _at(unknown))
+    def _report(
+        self, side: str, texts: list[str], tokens: Tokens, uncut: np.ndarray, limit: int
+    ) -> None:
+        among = f"{len(self)} {self._name} {side}s"
+        is_clipped = np.array([len(self._clipped(text, limit)) < len(text) for text in texts])
+        most = f"over {uncut.max()}" if is_clipped.any() else f"{uncut.max()} at most"
+        log.info("%s: %d tokens at the median, %s", among, np.median(uncut), most)
+        cause = Cause.LONG_SOURCE if side == "source" else Cause.LONG_TARGET
+        cut = self.lines[(uncut > limit) | is_clipped].tolist()
+        self._findings.add(cause, cut, f"{among}, to {limit} tokens")
+        unknown = self.lines[tokens.holding(self._tokenizer.unk_token_id)].tolist()
+        self._findings.add(Cause.UNKNOWN, unknown, among)
+        dropped = [mark for mark in "\n\t" if not self._keeps(mark)]
+        loses = [any(mark in text.strip() for mark in dropped) for text in texts]
+        self._findings.add(Cause.LAYOUT, self.lines[loses].tolist(), among)
+
+    def _keeps(self, character: str) -> bool:
+        tokens = self._tokenizer(f"a{character}b")["input_ids"]
+        return character in self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    characters = 0
+    for text in texts:
+        chunk.append(text)
+        characters += len(text)
+        if len(chunk) == _CHUNK_TEXTS or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

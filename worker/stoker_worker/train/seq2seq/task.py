@@ -11,6 +11,7 @@ from torch import Tensor
 from stoker_api.protocol import BadInput
 from stoker_worker.train.kernels import speed_up_on_cpu
 from stoker_worker.train.seq2seq import bart, t5
+from stoker_worker.train.seq2seq.findings import Findings
 from stoker_worker.train.seq2seq.graphs import Graphs
 from stoker_worker.train.seq2seq.model import Pretrained
 from stoker_worker.train.seq2seq.padded import PaddedForward, StockModel
@@ -36,21 +37,26 @@ class Seq2SeqTask(Task):
         super().__init__(context)
         assert context.spec.seq2seq
         self._spec = spec = context.spec.seq2seq
-        train, held_out = read_splits(spec, context.spec.training.seed, context.group)
+        group, findings = context.group, Findings(context.process)
+        train, held_out = read_splits(spec, context.spec.training.seed, group, findings)
         source = context.hub.locate(spec.model)
         self._pretrained = Pretrained(spec, source)
         tokenizer, limits = self._pretrained.tokenizer, self._pretrained.length_limits
         self.model: Any = self._pretrained.for_training(context.sharded)
-        self._examples = Examples("training", train, tokenizer, spec.prefix, limits, context.group)
+        for topic, text in self._pretrained.notes(context.sharded).items():
+            context.process.note(topic, text)
+        self._examples = Examples(
+            "training", train, tokenizer, spec.prefix, limits, group, findings
+        )
         self._require_known(self._examples)
         self._validation = None
         if held_out:
             examples = Examples(
-                "validation", held_out, tokenizer, spec.prefix, limits, context.group
+                "validation", held_out, tokenizer, spec.prefix, limits, group, findings
             )
             self._require_known(examples)
             longest = getattr(self.model.config, "max_position_embeddings", 2**31) - 1
-            self._validation = Validation(context, held_out, examples, tokenizer, longest)
+            self._validation = Validation(context, examples, tokenizer, longest)
         self.size, self.evaluates = len(train), bool(held_out)
         self.identity = {
             "model": source.weights_digest(),

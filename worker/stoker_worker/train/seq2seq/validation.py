@@ -1,7 +1,6 @@
 """Evaluates on the validation pairs: each once, shared among the ranks."""
 
 import json
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,25 +12,23 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from stoker_worker.train.checkpoint import step_name
 from stoker_worker.train.seq2seq import t5_greedy
-from stoker_worker.train.seq2seq.pairs import Examples, Pair
+from stoker_worker.train.seq2seq.pairs import Examples
 from stoker_worker.train.seq2seq.scores import Scorer
 from stoker_worker.train.seq2seq.t5 import UnpaddedT5
 from stoker_worker.train.task import Context, Scores
 
-log = logging.getLogger(__name__)
-
 
 class Validation:
-    def __init__(
-        self, context: Context, pairs: list[Pair], examples: Examples, tokenizer: Any, limit: int
-    ) -> None:
+    def __init__(self, context: Context, examples: Examples, tokenizer: Any, limit: int) -> None:
         """`limit` is the longest target that the model can write."""
-        self._context, self._pairs, self._examples = context, pairs, examples
+        self._context, self._pairs, self._examples = context, examples.pairs, examples
         self._tokenizer = tokenizer
         self._spec = spec = context.spec.evaluation
         self._generates = spec.generate or spec.metric not in (None, "loss")
         longest = int(examples.targets.lengths.max())
         self._max_new_tokens = min(spec.max_new_tokens or math.ceil(1.25 * longest) + 2, limit)
+        self._is_models_limit = self._max_new_tokens == limit
+        self._unsaved: list[int] = []  # steps
         self._scoring = ThreadPoolExecutor(1, "scoring")
         self._scorer = Scorer() if self._generates and context.process.is_leader else None
 
@@ -58,6 +55,7 @@ class Validation:
             return scores
         written = {index: tokens for _, share in shares for index, tokens in share.items()}
         in_order = [written[index] for index in range(len(examples))]
+        self._note_cut_texts(model, step, in_order)
         return self._scoring.submit(self._score, step, scores, in_order)
 
     def close(self) -> None:
@@ -96,11 +94,20 @@ class Validation:
         )
         return sequences[:, 1:].tolist()
 
+    def _note_cut_texts(self, model: Any, step: int, written: Sequence[list[int]]) -> None:
+        most = self._max_new_tokens
+        # BART and its kin end a text themselves, at the last place that it may have.
+        free = most - (model.generation_config.forced_eos_token_id is not None)
+        if cut := sum(self._tokenizer.eos_token_id not in tokens[:free] for tokens in written):
+            cause = "the model's positions" if self._is_models_limit else "evaluation.maxNewTokens"
+            self._context.process.note(
+                "cut predictions",
+                f"{cut} of {len(written)} texts of step {step} were cut at {most} tokens, by "
+                f"{cause}, and scored so.",
+            )
+
     def _score(self, step: int, scores: Scores, written: Sequence[list[int]]) -> Scores:
         assert self._scorer and self._context.spec.seq2seq
-        if cut := sum(self._tokenizer.eos_token_id not in tokens for tokens in written):
-            limit = f"{self._max_new_tokens} tokens, by evaluation.maxNewTokens"
-            log.warning("%d of %d texts of step %d were cut at %s", cut, len(written), step, limit)
         # Models pad their vocabularies with ids that no tokenizer knows, and may write those.
         known = len(self._tokenizer)
         texts = self._tokenizer.batch_decode(
@@ -117,4 +124,8 @@ class Validation:
         try:
             self._context.output.write(f"samples/{step_name(step)}.jsonl", data)
         except OSError as error:
-            log.error("The predictions of step %d were not saved: %s", step, error)
+            self._unsaved.append(step)
+            earlier = f" and of {len(self._unsaved) - 1} before it" * (len(self._unsaved) > 1)
+            cause = error.strerror or str(error)[:200]
+            text = f"The predictions of step {step}{earlier} were not saved: {cause}."
+            self._context.process.note("unsaved predictions", text)

@@ -43,6 +43,8 @@ class PixArt(Family):
     def input_config(self, channels: int, text: Tensors, chosen: Config) -> Config:
         width = chosen.get("num_attention_heads", 16) * chosen.get("attention_head_dim", 72)
         return {
+            # The sizes' embeddings take a third of the width each. None leaves it to sample_size.
+            "use_additional_conditions": False if width % 3 else None,
             "cross_attention_dim": width,
             "in_channels": channels,
             "out_channels": channels,

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,13 +16,13 @@ def add_lora(model: nn.Module, lora: Lora, default_targets: str | Sequence[str])
     from peft import LoraConfig, inject_adapter_in_model
 
     layers = [name for name, _ in model.named_modules()]
+    choices = f"The model's linear layers are: {', '.join(linear_layer_names(model))}."
     for target in lora.target_modules or []:
         # peft is content when any one matches, so a mistyped name would go unnoticed.
         if not any(f".{layer}".endswith(f".{target}") for layer in layers):
             raise BadInput(
                 "LoraInvalid",
-                f"lora.targetModules names {target}, but no layer's name ends so. "
-                f"The model's linear layers are: {', '.join(linear_layer_names(model))}.",
+                f"lora.targetModules names {target}, but no layer's name ends so. {choices}",
             )
     targets = lora.target_modules or default_targets
     config = LoraConfig(
@@ -34,8 +35,11 @@ def add_lora(model: nn.Module, lora: Lora, default_targets: str | Sequence[str])
     try:
         inject_adapter_in_model(config, model)
     except ValueError as error:
-        cause = " ".join(str(error).split())[:400]
-        raise BadInput("LoraInvalid", f"lora.targetModules cannot be adapted: {cause}") from error
+        raise BadInput(
+            "LoraInvalid",
+            "lora.targetModules names something that is neither a linear layer nor a convolution "
+            f"({str(error).partition('(')[0][:200]}). {choices}",
+        ) from error
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -43,9 +47,9 @@ def add_lora(model: nn.Module, lora: Lora, default_targets: str | Sequence[str])
 
 
 def linear_layer_names(model: nn.Module) -> list[str]:
-    """The last parts of the linear layers' names."""
+    """The ends of the linear layers' names: `to_out.0`, since `0` would match whole blocks."""
     linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-    return sorted({name.rpartition(".")[2] for name in linear})
+    return sorted({re.sub(r"^.*\.(?=\D)", "", name) for name in linear})
 
 
 def adapter_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

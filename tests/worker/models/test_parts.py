@@ -20,7 +20,17 @@ from stoker_worker.models.encoder import Encoder
 from stoker_worker.models.hub import Hub
 from support.checks import relative_error
 from support.inputs import real_model
-from support.pipelines import pictures, save_pipeline, save_wan_originals, tiny_pipeline
+from support.pipelines import (
+    in_scaled_fp8,
+    layer_format,
+    original_image_vae,
+    pictures,
+    plain_image_vae,
+    save_pipeline,
+    save_tensors,
+    save_wan_originals,
+    tiny_pipeline,
+)
 
 
 def encoder_of(**fields):
@@ -100,6 +110,10 @@ def test_wans_original_clip_file(folders, tmp_path):
     normed = torch.layer_norm(tokens, [32], visual["pre_norm.weight"], visual["pre_norm.bias"])
     assert relative_error(found, block(normed)) < 1e-5
 
+    torch.save(whole | {"adapter.weight": torch.ones(2, 2)}, tmp_path / "clip.pth")
+    with pytest.raises(BadInput, match=r"1 unused \(adapter\.weight\)"):
+        Encoder(encoder.spec, Hub()).load_pixels()
+
 
 def test_separate_parts_and_single_files_equal_their_pipeline(folders, tmp_path):
     flux = folders["flux"]
@@ -116,35 +130,62 @@ def test_separate_parts_and_single_files_equal_their_pipeline(folders, tmp_path)
 
 
 def test_an_image_vae_in_its_original_layout(folders, tmp_path):
-    stock = diffusers.AutoencoderKL(
-        down_block_types=["DownEncoderBlock2D"] * 2,
-        up_block_types=["UpDecoderBlock2D"] * 2,
-        block_out_channels=[32, 64],
-    )
+    stock = plain_image_vae()
     stock.save_pretrained(tmp_path / "vae")
-    names = [
-        (r"down_blocks\.(\d)\.resnets", r"down.\1.block"),
-        (r"down_blocks\.(\d)\.downsamplers\.0", r"down.\1.downsample"),
-        (r"up_blocks\.(\d)\.resnets", lambda match: f"up.{1 - int(match[1])}.block"),
-        (r"up_blocks\.0\.upsamplers\.0", "up.1.upsample"),
-        (r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
-        (r"mid_block\.attentions\.0", "mid.attn_1"),
-        (r"to_([qkv])", r"\1"),
-        (r"to_out\.0", "proj_out"),
-        (r"(group|conv)_norm", "norm"),
-        ("conv_shortcut", "nin_shortcut"),
-    ]
-    original = {}
-    for key, tensor in stock.state_dict().items():
-        for pattern, replacement in names:
-            key = re.sub(pattern, replacement, key)
-        original[key] = tensor[..., None, None] if tensor.ndim == 2 else tensor
+    original = original_image_vae(stock) | {"loss.logvar": torch.ones(())}
     torch.save({"state_dict": original, "global_step": 1}, tmp_path / "vae.ckpt")
 
     assert_same_tensors(
         encoder_of(path=folders["pixart"], vae=str(tmp_path / "vae.ckpt")),
         encoder_of(path=folders["pixart"], vae=str(tmp_path / "vae")),
     )
+
+
+@pytest.mark.parametrize("layout", ["old", "new"])
+@pytest.mark.parametrize("field", ["vae", "textEncoder"])
+def test_an_fp8_files_scales_are_applied(field, layout, folders, tmp_path):
+    if field == "vae":
+        weights, layers = original_image_vae(plain_image_vae()), "conv_in|conv_out"
+    else:
+        weights, layers = tiny_pipeline("pixart").text_encoder.state_dict(), r"\.[qkvo]|wi_0|wo"
+    stored, true = in_scaled_fp8(weights, layers, layout)
+    scaled, plain = (
+        encoder_of(path=folders["pixart"], **{field: save_tensors(tensors, tmp_path / name)})
+        for tensors, name in [(stored, "scaled.sft"), (true, "plain.sft")]
+    )
+
+    assert_same_tensors(scaled, plain)
+    assert plain.parts.by_field[field].matches(scaled.describe()["parts"][field])
+    # Rows that were encoded without the scales are redone, and no others.
+    for encoder, keeps_its_key in [(scaled, False), (plain, True)]:
+        part = encoder.parts.by_field[field]
+        assert (part.identity == (part.digest, part.config)) == keeps_its_key
+
+
+@pytest.mark.parametrize(
+    ("tensors", "scheme"),
+    [
+        ({"weight.quant_state.bitsandbytes__nf4": torch.ones(4, dtype=torch.uint8)}, "NF4"),
+        ({"weight_scale_2": torch.ones(())}, "NVFP4"),
+        ({"comfy_quant": layer_format("int8_tensorwise")}, "int8_tensorwise"),
+        ({"weight": torch.ones(32, 32, dtype=torch.int8)}, "int8 weights"),
+        ({"weight_scale": torch.ones(32, 2)}, "several scales"),
+    ],
+)
+def test_another_quantisation_is_refused_by_name(tensors, scheme, folders, tmp_path):
+    weights = tiny_pipeline("pixart").text_encoder.state_dict()
+    layer = "encoder.block.0.layer.0.SelfAttention.k"
+    weights |= {f"{layer}.{name}": tensor for name, tensor in tensors.items()}
+    file = save_tensors(weights, tmp_path / "t5.safetensors")
+    with pytest.raises(BadInput, match=f"quantised with .*{scheme}"):
+        encoder_of(path=folders["pixart"], textEncoder=file).describe()
+
+
+def test_the_vaes_converter_drops_nothing_unseen(folders, tmp_path):
+    weights = original_image_vae(plain_image_vae()) | {"encoder.gain": torch.ones(3)}
+    encoder = encoder_of(path=folders["pixart"], vae=save_tensors(weights, tmp_path / "vae.sft"))
+    with pytest.raises(BadInput, match=r"1 unused \(encoder\.gain\)"):
+        encoder.load_pixels()
 
 
 @torch.no_grad()

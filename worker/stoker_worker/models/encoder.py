@@ -59,12 +59,12 @@ class Encoder:
         """Changes whenever the tensors of `encode_pixels` would."""
         parts = filter(None, [self.parts.vae, self.parts.image_encoder])
         options = [self.parts.conditioning, self.parts.image_processor, self.spec.precision]
-        return _key(PIXEL_VERSION, [(part.digest, part.config) for part in parts], options)
+        return _key(PIXEL_VERSION, [part.identity for part in parts], options)
 
     @cached_property
     def text_key(self) -> str:
         """Changes whenever the tensors of `encode_captions` would."""
-        models = [(part.digest, part.config) for part in self.parts.text_encoders]
+        models = [part.identity for part in self.parts.text_encoders]
         tokenizers = [source.settings_digest() for source in self.parts.tokenizers]
         options = [self.family.name, self.parts.max_tokens, self.spec.precision]
         return _key(TEXT_VERSION, models, tokenizers, options)

@@ -212,6 +212,9 @@ class _Disk(Repository):
     def digest(self, path: str) -> str:
         return self._hub.digest(Path("/", path))
 
+    def locate(self, path: str) -> str:
+        return f"/{path}"
+
 
 class _HubRepository(Repository):
     def __init__(self, name: str, pin: dict[str, Any], hub: Hub) -> None:
@@ -245,6 +248,9 @@ class _HubRepository(Repository):
     def digest(self, path: str) -> str:
         # The hub lists the digests of large files, so they need no download.
         return self._digests[path] or self._hub.digest(self.fetch([path]) / path)
+
+    def locate(self, path: str) -> str:
+        return f"{self._name}/{path}".rstrip("/") + f"@{self.revision}"
 
 
 class _CachedRepository(_HubRepository):

@@ -35,7 +35,7 @@ def discard_abandoned_downloads(repository: str) -> None:
     """
     locks = Path(constants.HF_HUB_CACHE, ".locks", _folder_name(repository))
     unfinished = _unfinished(repository)
-    idle = {}
+    idle: dict[Path, tuple[int, int]] = {}
     with ExitStack() as held:
         for blob in {_blob_of(file) for file in unfinished}:
             with suppress(OSError):  # the lock is taken, or the cache is read-only

@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from stoker_api.protocol import BadInput
 from stoker_worker.device import is_out_of_memory
+from stoker_worker.models import quantisation
 from stoker_worker.models.source import ModelSource
 
 
@@ -30,6 +31,8 @@ def load_pretrained(
     `unused` matches the start of the names that the checkpoint may hold beyond the model's own,
     such as the other half of a CLIP. `options` go to `from_pretrained`.
     """
+    if scheme := source.json().get("quantization_config"):
+        raise quantisation.refusal(source.name, scheme.get("quant_method", "bitsandbytes"))
     folder = source.fetch_weights()
     _silence_transformers()
     if model_class.__module__.startswith("diffusers"):
@@ -62,11 +65,14 @@ def load_tokenizer(source: ModelSource, **options: Any) -> Any:
 
 def read_tensors(file: Path) -> dict[str, torch.Tensor]:
     """The tensors of a .safetensors, .pth, .ckpt or .bin file, mapped rather than read."""
+    if file.suffix.lower() == ".gguf":
+        raise quantisation.refusal(str(file), "GGUF")
     with _explaining_damage(str(file)):
         if file.suffix.lower() in (".safetensors", ".sft"):
             return load_file(file)
         saved = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    return saved.get("state_dict", saved)
+    saved = saved.get("state_dict", saved)
+    return {key: value for key, value in saved.items() if isinstance(value, torch.Tensor)}
 
 
 def load_tensors(
@@ -86,6 +92,10 @@ def load_tensors(
     model.load_state_dict({key: tensors[key] for key in wanted}, assign=True)
 
 
+def first_few(keys: Sequence[str]) -> str:
+    return f"{', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''}"
+
+
 def _beyond(keys: Iterable[str], unused: str | None) -> list[str]:
     return [key for key in keys if not (unused and re.match(unused, key))]
 
@@ -99,7 +109,7 @@ def _require_fit(
 ) -> None:
     found = {"missing": missing, "unused": unexpected, "of the wrong shape": misshapen}
     faults = [
-        f"{len(keys)} {fault} ({', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''})"
+        f"{len(keys)} {fault} ({first_few(keys)})"
         for fault, each in found.items()
         if (keys := sorted(each))
     ]

@@ -51,6 +51,12 @@ class Part:
     def digest(self) -> str:
         return self.source.weights_digest()
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """All that its outputs depend on. Stoker 0.1.1 could drop a file's scales."""
+        is_scaled = self.source.is_file and single_files.is_scaled(self.class_name, self.source)
+        return (self.digest, self.config, "scaled") if is_scaled else (self.digest, self.config)
+
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         is_vae = self.class_name.startswith("Autoencoder")
         library = importlib.import_module("diffusers" if is_vae else "transformers")
@@ -66,28 +72,29 @@ class Part:
             model = (
                 model_class(**config) if is_vae else model_class(model_class.config_class(**config))
             )
-        load_tensors(model, self._tensors(), self.source.name, unused=unused)
+        tensors = single_files.file_tensors(self.class_name, self.source, dtype)
+        load_tensors(model, tensors, self.source.name, unused=unused)
         if not is_vae:
             model.tie_weights()  # or T5's embedding would be copied to the device twice
         return torch.nn.Module.to(model.eval().requires_grad_(False), device, dtype)
 
     def describe(self) -> dict[str, Any]:
         """For a dataset's descriptor, and later for `matches`."""
-        return {"name": self.source.name, "digest": self.digest, "sketch": sketch(self._tensors())}
+        return {"name": self.source.name, "digest": self.digest, "sketch": self._sketch()}
 
     def matches(self, described: Config) -> bool:
         """Whether these are the same weights, also in another layout or precision."""
         if self.digest == described["digest"]:
             return True  # and nothing was downloaded
-        return sketches_agree(sketch(self._tensors()), described["sketch"])
+        return sketches_agree(self._sketch(), described["sketch"])
 
-    def _tensors(self) -> Tensors:
+    def _sketch(self) -> list[float]:
         if self.source.is_file:
-            return single_files.file_tensors(self.class_name, self.source)
+            return sketch(single_files.unscaled_file_tensors(self.class_name, self.source))
         files = self.source.fetch_weight_files()
         tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
         unused = _OTHER_HALVES.get(self.class_name, "$")
-        return {name: tensor for name, tensor in tensors.items() if not re.match(unused, name)}
+        return sketch({name: each for name, each in tensors.items() if not re.match(unused, name)})
 
     def _require_class(self, config: Config) -> None:
         found = config.get("_class_name") or config.get("model_type") or ""
@@ -101,7 +108,7 @@ class Part:
 
 
 def sketch(tensors: Tensors) -> list[float]:
-    """The sum of every matrix's first values: no tensor's name or place has a say in it."""
+    """The sum of every matrix's first values: no tensor's name, place or scale has a say in it."""
     heads = {
         tuple(tensor.flatten()[:_SKETCH_SIZE].tolist())  # a set, as tied weights may repeat
         for name, tensor in tensors.items()

@@ -1,18 +1,21 @@
 """Encoders published as one file with no config, such as Wan's original checkpoints.
 
-Each reader takes the config from the tensors' shapes, and gives them the library's names.
+Each layout takes the config from the tensors' shapes, and gives them the library's names.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker_api.protocol import BadInput
+from stoker_worker.models.conversion import converted
 from stoker_worker.models.family import Config, Tensors
 from stoker_worker.models.loading import read_tensors
+from stoker_worker.models.quantisation import Stored, separate_scales
 from stoker_worker.models.source import ModelSource
 
 # Wan2.1's normalisation is in its source code, not in its checkpoint.
@@ -49,23 +52,55 @@ _CLIP_VISION_NAMES = {
 }
 
 
+class _Layout(NamedTuple):
+    config: Callable[[Tensors], Config]
+    convert: Callable[[Tensors], Tensors]
+    beside: str = "$"  # matches the start of the names that are no part of the network
+
+
 def file_config(class_name: str, source: ModelSource) -> Config:
-    return _reading(class_name, source, lambda tensors: _READERS[class_name][0](tensors))
+    with _reading(class_name, source) as (layout, stored):
+        return layout.config(stored.weights)
 
 
-def file_tensors(class_name: str, source: ModelSource) -> Tensors:
-    return _reading(class_name, source, lambda tensors: _READERS[class_name][1](tensors))
+def file_tensors(class_name: str, source: ModelSource, dtype: torch.dtype) -> Tensors:
+    """Weights that have scales come scaled, in `dtype`."""
+    with _reading(class_name, source) as (layout, stored):
+        return converted(stored.scaled(dtype), layout.convert)
 
 
-def _reading(class_name: str, source: ModelSource, read: Callable[[Tensors], Any]) -> Any:
-    if class_name not in _READERS:
+def unscaled_file_tensors(class_name: str, source: ModelSource) -> Tensors:
+    """Each right but for a factor. It reads no weight, where scaling reads them all."""
+    with _reading(class_name, source) as (layout, stored):
+        return layout.convert(stored.weights)
+
+
+def is_scaled(class_name: str, source: ModelSource) -> bool:
+    with _reading(class_name, source) as (_, stored):
+        return bool(stored.scales)
+
+
+@contextmanager
+def _reading(class_name: str, source: ModelSource) -> Iterator[tuple[_Layout, Stored]]:
+    if class_name not in _LAYOUTS:
         message = f"{source.name} is one file, but a {class_name} needs its folder and config.json."
         raise BadInput("ModelIncomplete", message)
+    layout, tensors = _LAYOUTS[class_name], read_tensors(source.fetch_weights())
+    if class_name.startswith("Autoencoder"):
+        tensors = _vae_part(tensors)
+    own = {key: tensor for key, tensor in tensors.items() if not re.match(layout.beside, key)}
     try:
-        return read(read_tensors(source.fetch_weights()))
+        yield layout, separate_scales(own, source.name)
     except KeyError as error:
         message = f"{source.name} is not a checkpoint of {class_name}: it has no {error}."
         raise BadInput("ModelInvalid", message) from error
+
+
+def _vae_part(tensors: Tensors) -> Tensors:
+    """A whole pipeline's checkpoint holds its VAE under a prefix."""
+    prefix = r"^(first_stage_model|vae)\."
+    inside = {key: tensor for key, tensor in tensors.items() if re.match(prefix, key)}
+    return _renamed(inside, {prefix: ""}) or tensors
 
 
 def _wan_vae_config(tensors: Tensors) -> Config:
@@ -121,7 +156,6 @@ def _wan_vae_tensors(tensors: Tensors) -> Tensors:
 
 
 def _image_vae_config(tensors: Tensors) -> Config:
-    tensors = _image_vae_part(tensors)
     channels = tensors["decoder.conv_in.weight"].shape[1]
     stages = range(max(1, _count(tensors, r"encoder\.down\.(\d+)")))
     widths = [len(tensors[f"encoder.down.{stage}.block.0.conv1.weight"]) for stage in stages]
@@ -139,12 +173,7 @@ def _image_vae_config(tensors: Tensors) -> Config:
 def _image_vae_tensors(tensors: Tensors) -> Tensors:
     from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
-    return convert_ldm_vae_checkpoint(_image_vae_part(tensors), _image_vae_config(tensors))
-
-
-def _image_vae_part(tensors: Tensors) -> Tensors:
-    """A whole Stable Diffusion checkpoint holds its VAE under a prefix."""
-    return _renamed(tensors, {r"^(first_stage_model|vae)\.": ""})
+    return convert_ldm_vae_checkpoint(tensors, _image_vae_config(tensors))
 
 
 def _t5_config(tensors: Tensors) -> Config:
@@ -166,7 +195,6 @@ def _t5_config(tensors: Tensors) -> Config:
 
 def _t5_tensors(tensors: Tensors) -> Tensors:
     tensors = _renamed(tensors, _UMT5_NAMES)
-    tensors.pop("spiece_model", None)  # ComfyUI's files carry the tokenizer as a tensor
     return {"encoder.embed_tokens.weight": tensors["shared.weight"], **tensors}
 
 
@@ -200,8 +228,7 @@ def _renamed(tensors: Tensors, names: dict[str, Any]) -> Tensors:
     for key, tensor in tensors.items():
         for pattern, replacement in names.items():
             key = re.sub(pattern, replacement, key)
-        if isinstance(tensor, torch.Tensor):
-            renamed[key] = tensor
+        renamed[key] = tensor
     return renamed
 
 
@@ -209,10 +236,13 @@ def _count(keys: Iterable[str], numbered: str) -> int:
     return len({match[1] for key in keys if (match := re.match(numbered, key))})
 
 
-_READERS: dict[str, tuple[Callable[[Tensors], Config], Callable[[Tensors], Tensors]]] = {
-    "AutoencoderKLWan": (_wan_vae_config, _wan_vae_tensors),
-    "AutoencoderKL": (_image_vae_config, _image_vae_tensors),
-    "UMT5EncoderModel": (_t5_config, _t5_tensors),
-    "T5EncoderModel": (_t5_config, _t5_tensors),
-    "CLIPVisionModelWithProjection": (_clip_vision_config, _clip_vision_tensors),
+_T5 = _Layout(_t5_config, _t5_tensors, "spiece_model")  # ComfyUI's files carry the tokenizer
+_LAYOUTS = {
+    "AutoencoderKLWan": _Layout(_wan_vae_config, _wan_vae_tensors),
+    "AutoencoderKL": _Layout(_image_vae_config, _image_vae_tensors, r"loss\.|model_ema\."),
+    "UMT5EncoderModel": _T5,
+    "T5EncoderModel": _T5,
+    "CLIPVisionModelWithProjection": _Layout(
+        _clip_vision_config, _clip_vision_tensors, r"textual\.|log_scale"
+    ),
 }

@@ -46,6 +46,10 @@ class Repository(ABC):
     @abstractmethod
     def digest(self, path: str) -> str: ...
 
+    @abstractmethod
+    def locate(self, path: str) -> str:
+        """How a manifest would name it."""
+
     def lacks(self, message: str, reason: str = "ModelIncomplete") -> Exception:
         """The error for a file or folder that is needed and is not here."""
         return BadInput(reason, message)
@@ -62,6 +66,10 @@ class ModelSource:
     @property
     def revision(self) -> str | None:
         return self.repository.revision
+
+    @property
+    def location(self) -> str:
+        return self.repository.locate(self.path)
 
     @property
     def is_file(self) -> bool:

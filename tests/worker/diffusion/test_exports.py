@@ -120,6 +120,22 @@ def test_a_loras_own_alpha_is_kept_and_a_foreign_one_is_refused(encoded, tmp_pat
             build_task(encoded(other).spec(tmp_path / other, lora=start))
 
 
+def test_the_parts_of_a_lora_that_are_left_out_are_named(encoded, tmp_path, caplog):
+    data = encoded("sd")
+    train(data.spec(tmp_path / "first", QUICKLY, lora=LORA))
+    tensors = load_file(tmp_path / "first/model/comfyui/lora.safetensors")
+    text = "lora_te_text_model_encoder_layers_0_mlp_fc1"
+    tensors |= {f"{text}.lora_{side}.weight": torch.ones(4, 4) for side in ("down", "up")}
+    tensors[next(iter(tensors)).partition(".")[0] + ".dora_scale"] = torch.ones(4)
+    save_file(tensors, tmp_path / "more.safetensors")
+
+    build_task(data.spec(tmp_path / "a", lora={"startFrom": str(tmp_path / "first/model")}))
+    assert "left out" not in caplog.text
+    build_task(data.spec(tmp_path / "b", lora={"startFrom": str(tmp_path / "more.safetensors")}))
+    assert "the text encoder's part is left out" in caplog.text
+    assert "1 tensors that no plain LoRA has are left out" in caplog.text
+
+
 def test_every_checkpoints_lora_outlives_it(encoded, tmp_path):
     spec = encoded("sd").spec(tmp_path, {"steps": 3}, None, {"everySteps": 1, "keep": 1}, lora={})
     train(spec)

@@ -1,6 +1,6 @@
 """A denoiser's LoRA: new or continued, and exported for diffusers and for ComfyUI."""
 
-import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,11 @@ from stoker_worker.models.loading import read_tensors
 from stoker_worker.models.source import ModelSource
 from stoker_worker.train.lora import adapter_weights, add_lora
 
-log = logging.getLogger(__name__)
-
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui/lora.safetensors"  # apart, or diffusers would not know which file to load
 _ADAPTER = "default"
+_TEXT_ENCODER_KEY = re.compile(r"lora_te|text_encoder|te\d?[._]")
+_PLAIN_KEY = re.compile(r"[._](A|B|up|down)(\.default(_\d+)?)?\.weight$|\.alpha$")
 
 
 class Adapters:
@@ -33,6 +33,8 @@ class Adapters:
             file = _lora_file(hub.locate(lora.start_from))
             self.start_digest = file.weights_digest()
             _continue(model, file, family)
+            if left_out := _left_out(file):
+                hub.note("startFrom", f"Of the LoRA {file.name}, {' and '.join(left_out)}.")
         else:
             add_lora(model, lora, family.lora_targets)
         layers = {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
@@ -98,11 +100,21 @@ def _continue(model: Any, source: ModelSource, family: Family) -> None:
     if not given or not len(given) == len(loaded) == 2 * layers:
         cause = f"{2 * layers} of its {len(given) or len(tensors)} tensors fit"
         raise _not_a_lora(source, family, cause)
-    if len(given) < len(tensors):
-        log.warning("The text encoder's part of %s is left out: captions are cached", source.name)
     for parameter in loaded:
         parameter.data = parameter.data.float()
         parameter.requires_grad_(True)
+
+
+def _left_out(source: ModelSource) -> list[str]:
+    """By the file's own names, since diffusers' readers drop what they do not know."""
+    keys = list(read_tensors(source.fetch_weights()))
+    of_denoiser = [key for key in keys if not _TEXT_ENCODER_KEY.match(key)]
+    parts = []
+    if len(of_denoiser) < len(keys):
+        parts.append("the text encoder's part is left out, since captions are cached")
+    if others := [key for key in of_denoiser if not _PLAIN_KEY.search(key)]:
+        parts.append(f"{len(others)} tensors that no plain LoRA has are left out ({others[0]})")
+    return parts
 
 
 def _not_a_lora(source: ModelSource, family: Family, cause: str) -> BadInput:

@@ -1,6 +1,7 @@
 """The model that a job starts from: a pipeline, a denoiser alone, or only a config."""
 
 import inspect
+import re
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +14,18 @@ from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.models.encoder import Encoder
 from stoker_worker.models.families import family_of
-from stoker_worker.models.family import Config, Tensors
+from stoker_worker.models.family import Config
 from stoker_worker.models.hub import Hub
-from stoker_worker.models.loading import load_pretrained, load_tensors, read_tensors
+from stoker_worker.models.loading import first_few, load_pretrained, load_tensors
 from stoker_worker.models.parts import PIPELINE_FILE, with_revision
 from stoker_worker.models.source import ModelSource
 from stoker_worker.train.diffusion.data import Source
-from stoker_worker.train.diffusion.objective import require_arguments
+from stoker_worker.train.diffusion.denoiser_file import DenoiserFile
+from stoker_worker.train.diffusion.objective import (
+    corrected_scheduler,
+    require_arguments,
+    scheduler_corrections,
+)
 
 _PIPELINE_FOLDERS = {
     "vae": "vae",
@@ -29,6 +35,8 @@ _PIPELINE_FOLDERS = {
     "tokenizer_2": "tokenizer2",
     "image_encoder": "imageEncoder",
 }
+# Outside its pipeline, only its published name tells an expert from Wan2.1's denoiser.
+_EXPERT_NAME = re.compile(r"wan[-_ ]?2[._]?2.*(high|low)[-_ ]?noise", re.IGNORECASE)
 
 
 class Base:
@@ -39,16 +47,21 @@ class Base:
         self.name = spec.model or "diffusion.config"
         source = hub.locate(with_revision(spec.model, spec.revision)) if spec.model else None
         is_pipeline = source is not None and not source.is_file and source.has(PIPELINE_FILE)
+        if source:
+            _refuse_experts(source)
         self.encoder = Encoder(self._encoder_spec(source if is_pipeline else None), hub, device)
         self.family = self.encoder.family
         self.pipeline_config = self.encoder.parts.pipeline_config
-        if is_pipeline and self.pipeline_config.get("boundary_ratio") is not None:
-            message = f"{self.name} has two denoisers. Set diffusion.model to the folder of one."
-            raise BadInput("ModelInvalid", message)
         self.weights = (
             source.part(self.family.denoiser_folder) if source and is_pipeline else source
         )
         self.denoiser_class = getattr(diffusers, self.family.denoiser_class)
+        self._marks = self.file.scheduler_entries if self.file else {}
+        self._is_scaled = bool(self.file and self.file.is_scaled)
+
+    @cached_property
+    def file(self) -> DenoiserFile | None:
+        return DenoiserFile(self.weights) if self.weights and self.weights.is_file else None
 
     @cached_property
     def config(self) -> Config:
@@ -58,8 +71,8 @@ class Base:
         found: Config
         if self.weights and not self.weights.is_file:
             found = self.weights.json()
-        elif self.weights and not chosen:
-            found = self._config_of_file(self.weights)
+        elif self.file and not chosen:
+            found = self._config_of_file(self.file)
         else:
             found = self.input_config(chosen)
         if found.get("_class_name", self.family.denoiser_class) not in self._class_names:
@@ -73,16 +86,16 @@ class Base:
 
     @property
     def scheduler_config(self) -> Config:
-        pipeline = self.encoder.parts.pipeline
-        if pipeline and pipeline.has("scheduler"):
-            return pipeline.part("scheduler").json("scheduler_config.json")
-        return self.family.scheduler
+        """Before the user's `diffusion.scheduler`."""
+        chosen = self._spec.scheduler or {}
+        return corrected_scheduler(self._pipeline_scheduler, self._corrections, chosen)
 
-    @cached_property
-    def checkpoint(self) -> Tensors:
-        """A single file's tensors, which may hold a VAE and text encoders too."""
-        is_file = self.weights and self.weights.is_file
-        return read_tensors(self.weights.fetch_weights()) if self.weights and is_file else {}
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a single file adds to a run's identity. Stoker 0.1.1 overlooked these, so a run
+        that it began with them cannot resume. For every other run this is empty."""
+        facts = {"objective": self._corrections, "fp8 scaling": self._is_scaled}
+        return {name: fact for name, fact in facts.items() if fact}
 
     def input_config(self, chosen: Config) -> Config:
         channels = self.encoder.geometry.channels
@@ -92,19 +105,38 @@ class Base:
         """The denoiser, on the CPU."""
         if self.weights is None:
             return self._build()
-        if not self.weights.is_file:
+        if self.file is None:
             changes = {k: v for k, v in (self._spec.config or {}).items() if k in self.config}
             return load_pretrained(self.denoiser_class, self.weights, dtype, **changes)
         with init_empty_weights():
             model = self._build()
-        tensors = self._converted(self.checkpoint, model)
+        tensors = self.file.weights_for(model, self.config, dtype)
         unused = "|".join(f".*{key}" for key in model._keys_to_ignore_on_load_unexpected or ["^$"])
         load_tensors(model, tensors, self.name, unused=unused)
         in_fp32 = set(model._keep_in_fp32_modules or ())
         for name, parameter in model.named_parameters():
             parameter.data = parameter.to(torch.float32 if in_fp32 & {*name.split(".")} else dtype)
-        del self.checkpoint
+        if unknown := self.file.unknown:
+            self._hub.note(
+                "model file",
+                f"{self.name} holds {len(unknown)} tensors outside its denoiser and encoders, "
+                f"which are left out ({first_few(unknown)}).",
+            )
+        del self.file
         return model
+
+    @cached_property
+    def _pipeline_scheduler(self) -> Config:
+        pipeline = self.encoder.parts.pipeline
+        # The family's scheduler must not stand in for one that is only missing from the cache.
+        if pipeline and (pipeline.has("scheduler") or not pipeline.repository.is_whole):
+            return pipeline.part("scheduler").json("scheduler_config.json")
+        return self.family.scheduler
+
+    @property
+    def _corrections(self) -> Config:
+        chosen = self._spec.scheduler or {}
+        return scheduler_corrections(self._pipeline_scheduler, self._marks, chosen)
 
     @property
     def _class_names(self) -> set[str]:
@@ -121,31 +153,17 @@ class Base:
             message = f"{self.family.denoiser_class} refuses diffusion.config: {error}"
             raise BadInput("ConfigInvalid", message) from error
 
-    def _converted(self, tensors: Tensors, model: Any) -> Tensors:
-        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-        layout = SINGLE_FILE_LOADABLE_CLASSES.get(self.family.denoiser_class)
-        if layout is None or tensors.keys() >= model.state_dict().keys():
-            return tensors
-        try:
-            return layout["checkpoint_mapping_fn"](checkpoint=dict(tensors), config=self.config)
-        except (KeyError, IndexError, RuntimeError) as error:
-            raise BadInput(
-                "ModelInvalid",
-                f"{self.name} is not a checkpoint of {self.family.denoiser_class} ({error!r}).",
-            ) from error
-
-    def _config_of_file(self, file: ModelSource) -> Config:
+    def _config_of_file(self, file: DenoiserFile) -> Config:
         """That of the dataset's pipeline, or of the published model that diffusers recognises."""
         from diffusers.loaders.single_file_utils import fetch_diffusers_config
 
         pipeline, folder = self.encoder.parts.pipeline, self.family.denoiser_folder
         if pipeline is None or not pipeline.has(folder):
-            published = fetch_diffusers_config(self.checkpoint)["pretrained_model_name_or_path"]
+            published = fetch_diffusers_config(file.tensors)["pretrained_model_name_or_path"]
             try:
                 return self._hub.locate(published).part(folder).json()
             except BadInput as error:
-                message = f"{file.name} has no config, so give it as diffusion.config. ({error})"
+                message = f"{self.name} has no config, so give it as diffusion.config. ({error})"
                 raise BadInput("ModelIncomplete", message) from error
         return pipeline.part(folder).json()
 
@@ -159,7 +177,7 @@ class Base:
             raise BadInput(
                 "DatasetMismatch",
                 f"The dataset {self._first.name} was encoded for {described['family']}, but "
-                f"{self.name} is {family.name}. Encode it again for this model.",
+                f"{self.name} is {family.name}. Encode it again, with model.path: {self.name}.",
             )
         lacking = {
             field: theirs.get(field) or theirs.get("path")
@@ -170,3 +188,21 @@ class Base:
         alike = {"maxTokens": described["maxTokens"], "precision": theirs["precision"]}
         fields = {"path": pipeline.name, "conditioning": conditioning, **alike, **lacking}
         return EncoderSpec.model_validate(fields)
+
+
+def _refuse_experts(source: ModelSource) -> None:
+    """Each of Wan2.2's two denoisers serves only a part of the noise levels."""
+    folder = source.parent if source.is_file else source
+    pipeline = next((each for each in (folder, folder.parent) if each.has(PIPELINE_FILE)), None)
+    has_two = pipeline and pipeline.json(PIPELINE_FILE).get("boundary_ratio") is not None
+    if has_two and source is pipeline:
+        fault = "has two denoisers"
+    elif has_two or (source is not pipeline and _EXPERT_NAME.search(source.name)):
+        fault = "is one of a pipeline's two denoisers"
+    else:
+        return
+    raise BadInput(
+        "ModelInvalid",
+        f"{source.name} {fault}, each an expert for a part of the noise levels, as in Wan2.2 A14B. "
+        "Stoker cannot train these. The same dataset can train Wan2.1.",
+    )

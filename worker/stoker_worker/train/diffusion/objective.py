@@ -16,6 +16,8 @@ from stoker_worker.models.family import Config, Family
 
 _FLOW = "flow_prediction"
 _PREDICTIONS = ("epsilon", "v_prediction", "sample", _FLOW)
+_ZERO_SNR = "rescale_betas_zero_snr"
+_ZERO_SNR_SCHEDULER = "EulerDiscreteScheduler"
 
 
 class Noised(NamedTuple):
@@ -112,15 +114,46 @@ def require_arguments(config: Config, target: type, field: str) -> None:
         )
 
 
-def _scheduler(config: Config, changes: Config) -> Any:
-    name = str({**config, **changes}.get("_class_name"))
+def corrected_scheduler(config: Config, corrections: Config, chosen: Config) -> Config:
+    """A pipeline's scheduler config, with what a model's own file says. `chosen` is the user's."""
+    corrected = {**config, **corrections}
+    if not corrections.get(_ZERO_SNR):
+        return corrected
+    corrected["timestep_spacing"] = "trailing"  # sampling must start from pure noise
+    scheduler = _scheduler_class({**config, **chosen})
+    if _ZERO_SNR in inspect.signature(scheduler).parameters:
+        return corrected
+    if "_class_name" in chosen:
+        raise BadInput(
+            "SchedulerInvalid",
+            f"The model's file holds ztsnr, but {scheduler.__name__} cannot end at zero SNR. Set "
+            f"diffusion.scheduler._class_name to one that can, such as {_ZERO_SNR_SCHEDULER}.",
+        )
+    return corrected | {"_class_name": _ZERO_SNR_SCHEDULER}
+
+
+def scheduler_corrections(config: Config, marked: Config, chosen: Config) -> Config:
+    """The entries that a model's file has `marked`, and that would otherwise be different."""
+    if chosen.get("prediction_type") == "epsilon":
+        return {}  # at zero SNR there is no noise to predict: the input is the answer
+    return {k: v for k, v in marked.items() if k not in chosen and config.get(k) != v}
+
+
+def _scheduler_class(config: Config) -> Any:
+    name = str(config.get("_class_name"))
     scheduler = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if scheduler is None:
         message = f"diffusers has no scheduler {name}. Set diffusion.scheduler._class_name."
         raise BadInput("SchedulerInvalid", message)
+    return scheduler
+
+
+def _scheduler(config: Config, changes: Config) -> Any:
+    scheduler = _scheduler_class({**config, **changes})
     require_arguments(changes, scheduler, "diffusion.scheduler")
     known = inspect.signature(scheduler.__init__).parameters
     try:
         return scheduler(**{k: v for k, v in {**config, **changes}.items() if k in known})
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
-        raise BadInput("SchedulerInvalid", f"{name} refuses its config: {error}") from error
+        message = f"{scheduler.__name__} refuses its config: {error}"
+        raise BadInput("SchedulerInvalid", message) from error

@@ -7,6 +7,7 @@ import shutil
 import diffusers
 import pytest
 import torch
+from huggingface_hub import constants
 
 from stoker_api.protocol import BadInput
 from stoker_worker.train.task import MicroBatch
@@ -122,6 +123,31 @@ def test_a_checkpoint_with_its_own_text_encoder_is_saved_as_a_pipeline(encoded, 
     pipeline.save_pretrained(folder := str(tmp_path / "pipeline"))
     again = data.encode_again(tmp_path / "again", folder)
     assert_trains(data.spec(tmp_path, model=folder, datasets=datasets(again)))
+
+
+@pytest.fixture
+def offline_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_file_is_given_the_config_that_cannot_be_found(encoded, offline_cache, tmp_path):
+    data, unet = encoded("sd"), tiny_pipeline("sd").unet
+    apart = {"family": "sd", "vae": data.model, "textEncoder": data.model}
+    dataset = datasets(data.encode_again(tmp_path / "apart", apart))
+    file = save_tensors(original_unet(unet), tmp_path / "unet.safetensors")
+    refusal(data.spec(tmp_path, model=file, datasets=dataset), "give it as diffusion.config")
+    config = json.loads(unet.to_json_string())
+    assert_trains(data.spec(tmp_path, model=file, datasets=dataset, config=config))
+
+
+def test_a_scheduler_that_the_cache_lacks_is_not_guessed(encoded, offline_cache, tmp_path):
+    data, snapshot = encoded("sd"), offline_cache / f"models--owner--model/snapshots/{'1' * 40}"
+    shutil.copytree(data.model, snapshot, ignore=shutil.ignore_patterns("scheduler"))
+    refusal(data.spec(tmp_path, model="owner/model"), "only a part of owner/model.* no scheduler")
+    shutil.copytree(data.model, snapshot, dirs_exist_ok=True)
+    assert_trains(data.spec(tmp_path, model="owner/model"))
 
 
 def test_zero_snr_needs_a_scheduler_that_has_it(encoded, tmp_path):

@@ -128,6 +128,11 @@ def test_a_copy_has_the_digest_of_its_original_which_needs_no_download(server, t
     assert Hub().locate("copy.safetensors").weights_digest() == original
 
 
+def test_a_parts_location_names_it_again(server):
+    part = Hub().locate(f"owner/model@{SECOND}").part("vae")
+    assert Hub().locate(part.location).fetch_weights() == part.fetch_weights()
+
+
 def test_a_remembered_digest_follows_its_file(server, tmp_path):
     for data in (b"a" * 2**21, b"b" * (2**21 + 1)):
         (tmp_path / "large").write_bytes(data)
@@ -171,9 +176,7 @@ def test_a_partial_cache_serves_through_an_outage_and_settles_only_the_revision(
     model = Hub(open_store("output"), process).locate("owner/model")
 
     assert model.part("vae").fetch_weights() == folder
-    assert (
-        "(HTTP 503), so the cache's owner/model@1111111" in process.reporter.state["notes"]["hub"]
-    )
+    assert re.search("HTTP 503.*cache.*owner/model@1111111", process.reporter.state["notes"]["hub"])
     with pytest.raises(ConnectionError, match="only a part of owner/model"):
         model.part("transformer")
     server.main = SECOND

@@ -133,12 +133,10 @@ class Hub:
             return self._open(key, name, repository, revision)
         if outage is None:
             return _HubRepository(repository, listing, self)
-        self._cached.append(f"{repository}@{pin['revision'][:7]}")
-        self.note(
-            "hub",
-            f"The hub {outage}, so the cache's {', '.join(self._cached)} was used, which may not "
-            "be the latest.",
-        )
+        if not outage.is_chosen:
+            self._cached.append(f"{repository}@{pin['revision'][:7]}")
+            cached = f"the cache's copy was used, which may be old: {', '.join(self._cached)}"
+            self.note("hub", f"The hub {outage}, so {cached}.")
         return _CachedRepository(repository, listing, self, outage)
 
     def _ask(self, name: str, repository: str, revision: str | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -131,7 +132,7 @@ def _explaining_damage(name: str) -> Iterator[None]:
             f"{name} is damaged, or holds pickled code, which Stoker never runs. "
             "Use a safetensors copy.",
         ) from error
-    except (SafetensorError, ValueError, EOFError, RuntimeError, OSError) as error:
+    except (SafetensorError, ValueError, EOFError, struct.error, RuntimeError, OSError) as error:
         # The libraries raise OSError without an errno for a bad file. With one, storage failed.
         passing = getattr(error, "errno", None) and not isinstance(error, PermissionError)
         if passing or is_out_of_memory(error) or "CUDA" in str(error):

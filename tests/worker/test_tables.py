@@ -94,6 +94,8 @@ def test_the_rows_of_a_plain_tsv_are_never_merged(tmp_path_factory, rows):
         ('1\t"if a:\n\tb\nc"\n', [("1", "if a:\n\tb\nc")]),
         ('1\t"a\n2\tb"\n3\t"""c"""\n', [("1", "a\n2\tb"), ("3", '"c"')]),
         ('1\t"a\n2\tb"\n3\tsay "c"\n', [("1", '"a'), ("2", 'b"'), ("3", 'say "c"')]),
+        ('"a\t1\nb\t2\nc"\t3\n', [('"a', "1"), ("b", "2"), ('c"', "3")]),
+        ('1\t"a\n2\tb\n3\tc"\n4\t"d\ne"\n', [("1", "a\n2\tb\n3\tc"), ("4", "d\ne")]),
         ('"a\tb"\n', [('"a', 'b"')]),
         ('1\t"a\nb"\t2\n', [("1", '"a'), ('b"', "2")]),
     ],

@@ -26,6 +26,7 @@ class _Sign(Enum):
     QUOTED = auto()  # its quotes are needed, or doubled
     BARE_QUOTE = auto()  # a quote that no spreadsheet would leave as it is
     PLAIN = auto()  # its lines fit the header, and it does not
+    WHOLE_ROWS = auto()  # its quotes enclose whole rows, each as wide as the header
     AMBIGUOUS = auto()  # it may be one row, or one for each line
 
 
@@ -83,7 +84,8 @@ def _is_quoted_tsv(text: TextIO, above: int, width: int) -> bool:
             first_lines.setdefault(_sign_of(record, width), record.line)
     except Invalid:
         return False
-    doubtful = [first_lines[sign] for sign in (_Sign.PLAIN, _Sign.AMBIGUOUS) if sign in first_lines]
+    merging = (_Sign.PLAIN, _Sign.WHOLE_ROWS, _Sign.AMBIGUOUS)
+    doubtful = [line for sign, line in first_lines.items() if sign in merging]
     if not doubtful:
         return True
     header = next(islice(lines_of(text), above - 1, None))
@@ -91,6 +93,8 @@ def _is_quoted_tsv(text: TextIO, above: int, width: int) -> bool:
     is_plain = _Sign.PLAIN in first_lines or _Sign.BARE_QUOTE in first_lines
     if is_quoted != is_plain:
         return is_quoted
+    if not is_quoted and _Sign.AMBIGUOUS not in first_lines:
+        return False
     raise Invalid(
         f"is ambiguous from line {min(doubtful)}: the double quotes there are either text in "
         "separate cells, or enclose one cell that holds tabs. Save the table as CSV or JSON Lines, "
@@ -109,7 +113,8 @@ def _sign_of(record: _Record, width: int) -> _Sign:
     )
     holds_tab = any("\t" in cell for cell in record.cells)
     if holds_tab and could_be_rows:
-        return _Sign.AMBIGUOUS
+        are_full = all(len(cells) == width and all(cells) for cells in plain)
+        return _Sign.WHOLE_ROWS if are_full and len(plain) > 2 else _Sign.AMBIGUOUS
     as_written = {cell.lstrip(" ") for cells in plain for cell in cells}
     with_quotes = [cell for cell in record.cells if '"' in cell]
     if any(cell in as_written for cell in with_quotes):

@@ -15,7 +15,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -34,7 +34,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -44,7 +44,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # `delete` serves ttlSecondsAfterFinished.
   - apiGroups: [stoker.dev]
@@ -78,7 +78,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [stoker.dev]
@@ -94,7 +94,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [stoker.dev]
@@ -109,7 +109,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -128,7 +128,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # RBAC cannot limit `create` to a name.
   - apiGroups: [coordination.k8s.io]
@@ -148,7 +148,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -167,7 +167,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     app.kubernetes.io/name: stoker
@@ -185,7 +185,7 @@ metadata:
     app.kubernetes.io/name: stoker
     app.kubernetes.io/instance: "stoker"
     app.kubernetes.io/component: operator
-    app.kubernetes.io/version: "0.1.1"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 2
   selector:
@@ -199,7 +199,7 @@ spec:
         app.kubernetes.io/name: stoker
         app.kubernetes.io/instance: "stoker"
         app.kubernetes.io/component: operator
-        app.kubernetes.io/version: "0.1.1"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         prometheus.io/path: /metrics
         prometheus.io/port: "8080"
@@ -223,13 +223,13 @@ spec:
               app.kubernetes.io/component: operator
       containers:
         - name: operator
-          image: "registry.example.com/stoker-operator:0.1.1"
+          image: "registry.example.com/stoker-operator:0.2.0"
           imagePullPolicy: IfNotPresent
           env:
             - name: STOKER_WORKER_IMAGE
-              value: "registry.example.com/stoker-worker:0.1.1"
+              value: "registry.example.com/stoker-worker:0.2.0"
             - name: STOKER_AGENT_IMAGE
-              value: "registry.example.com/stoker-operator:0.1.1"
+              value: "registry.example.com/stoker-operator:0.2.0"
             - name: STOKER_NAMESPACES
               value: ""
             - name: STOKER_WORKER_DEFAULTS

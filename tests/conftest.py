@@ -1,11 +1,12 @@
 import os
 import shutil
 import uuid
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 
-from support.s3 import BUCKET, s3_server
+from support.s3 import BUCKET, s3_server, stand_in_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -42,7 +43,38 @@ def s3(s3_variables, monkeypatch):
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
+@pytest.fixture
+def amazon(monkeypatch):
+    with stand_in_s3() as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
 @pytest.fixture(params=["disk", "s3"])
 def location(request, tmp_path):
     """A new, empty folder on each kind of storage."""
     return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Counts the clips and captions that this process encodes, and the models that it loads."""
+    from stoker_worker.models.encoder import Encoder
+
+    counts = Counter()
+
+    def count(method, name, amount):
+        real = getattr(Encoder, method)
+
+        def counted(self, *arguments, **options):
+            counts[name] += amount(*arguments[:1])
+            return real(self, *arguments, **options)
+
+        monkeypatch.setattr(Encoder, method, counted)
+
+    count("encode_pixels", "clips", len)
+    count("encode_captions", "captions", len)
+    count("load_pixels", "vae loads", lambda: 1)
+    count("load_text", "text loads", lambda: 1)
+    return counts

@@ -16,7 +16,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: shell
-      image: registry.example.com/stoker-worker:0.1.1
+      image: registry.example.com/stoker-worker:0.2.0
       command: [sleep, infinity]
       workingDir: /data
       # The Secrets that the examples use, if they exist when this pod starts.

@@ -98,5 +98,5 @@ def test_rank_0s_notes_reach_the_status_and_the_log_without_secrets():
     assert status.message == (
         f"The output is in out. 3 clips were too short. The hub refused [secret]. {NOTES_CUT}"
     )
-    assert "Note: " + "long " * 700 in log
+    assert "long " * 700 in log
     assert "correct-horse" not in log

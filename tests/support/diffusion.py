@@ -1,7 +1,6 @@
 """Encoded datasets for the diffusion task's tests, and jobs that run in the test's own process."""
 
 import json
-import uuid
 from pathlib import Path
 
 import torch
@@ -9,13 +8,12 @@ import torch
 from stoker_api.train import TrainJobSpec
 from stoker_worker.models.hub import Hub
 from stoker_worker.models.parts import Parts
-from stoker_worker.process import Process
 from stoker_worker.storage import open_store
 from stoker_worker.train.diffusion.task import DiffusionTask
 from stoker_worker.train.group import Group
 from stoker_worker.train.run import run
 from stoker_worker.train.task import Context
-from support.encoding import encode, job_spec, picture, write_video
+from support.encoding import encode, job_spec, new_process, picture, write_video
 from support.pipelines import save_pipeline
 
 CAPTIONS = ["a Pier", "two boats in the fog", "sand"]
@@ -56,10 +54,10 @@ class Encoded:
         }
 
 
-def train(spec, device="cpu"):
+def train(spec, device="cpu", process=None):
     """Run a job to its end, and return its history."""
     try:
-        run(TrainJobSpec.model_validate(spec), _process(device))
+        run(TrainJobSpec.model_validate(spec), process or _process(device))
     finally:
         torch.set_flush_denormal(False)  # the loop's setting, which hypothesis refuses to run under
     return history(spec["output"]["path"])
@@ -105,6 +103,4 @@ def without_text_encoders(rank):
 
 
 def _process(device):
-    return Process(
-        job_uid=uuid.uuid4().hex, device=torch.device(device, 0 if device == "cuda" else None)
-    )
+    return new_process("cuda:0" if device == "cuda" else device)

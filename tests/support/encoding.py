@@ -75,9 +75,18 @@ def job_spec(model, source, output, **fields):
     } | fields
 
 
-def encode(spec, device="cpu", **process):
+def new_process(device="cpu", **fields):
+    return Process(**{"job_uid": uuid.uuid4().hex, "device": torch.device(device)} | fields)
+
+
+def notes_of(process):
+    """What the job's status would say, after its first sentence."""
+    return " ".join(process.reporter.state.get("notes", {}).values())
+
+
+def encode(spec, device="cpu", process=None, **fields):
     """Run a job in this process, and return its counts of samples."""
-    process = Process(**{"job_uid": uuid.uuid4().hex, "device": torch.device(device)} | process)
+    process = process or new_process(device, **fields)
     run(EncodeJobSpec.model_validate(spec), process)
     return {name: count for name, count in process.reporter.state["samples"].items() if count}
 

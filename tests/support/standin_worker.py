@@ -34,6 +34,7 @@ def _work(stop, reporter):
     reporter.phase(Phase.STEP)
     for topic, text in enumerate(os.environ.get("NOTES", "").splitlines()):
         reporter.note(str(topic), text if rank == 0 else "Only rank 0's notes count")
+        print(text, file=sys.stderr)
     if count := int(os.environ.get("CHURN", 0)):
         print(f"the tensors lay in {_places_taken(count)} places", flush=True)
     for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, steps + 1):

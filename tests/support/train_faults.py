@@ -1,6 +1,7 @@
 """Faults for a TrainJob's ranks, as `setup` functions for `support.workers`."""
 
 import errno
+import itertools
 import os
 import signal
 import time
@@ -161,3 +162,39 @@ def pose_as_separate_nodes(rank):
     """NCCL lets two ranks share a GPU only if it takes them for different machines."""
     os.environ.update(NCCL_HOSTID=f"node-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     os.environ.pop("NCCL_DEBUG", None)
+
+
+def nudge_weights(victim, rank):
+    """One rank's model starts one rounding away from the others'."""
+    from stoker_worker.train.seq2seq.task import Seq2SeqTask
+
+    def hook(task):
+        if rank == victim:
+            weights = task.model.shared.weight.data
+            weights[0, 0] = weights[0, 0].nextafter(weights[0, 0] + 1)
+
+    _before(Seq2SeqTask, "_place_model", hook)
+
+
+def fail_in_sampling(prompt, fault, rank):
+    """At that prompt's second denoising step: "memory", "kill" or "stop"."""
+    import torch
+
+    from stoker_worker.train.diffusion import sampling
+
+    denoise = sampling.denoise
+
+    def failing(prepared, objective, predict, device):
+        calls = itertools.count(1)
+
+        def hooked(*arguments):
+            if prepared.number == prompt and (call := next(calls)) >= 2:
+                assert call <= 3, "the stop was not heard"
+                if fault == "memory":
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                signal.raise_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+            return predict(*arguments)
+
+        return denoise(prepared, objective, hooked, device)
+
+    sampling.denoise = failing

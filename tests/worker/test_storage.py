@@ -8,20 +8,12 @@ import pytest
 from stoker_api.protocol import BadInput
 from stoker_worker.storage import open_file, open_store, writing_output
 from stoker_worker.storage import s3 as s3_module
-from support.s3 import BUCKET, STAND_IN_PAGE, stand_in_s3
+from support.s3 import BUCKET, STAND_IN_PAGE
 
 
 @pytest.fixture
 def store(location):
     return open_store(location)
-
-
-@pytest.fixture
-def amazon(monkeypatch):
-    with stand_in_s3() as server:
-        for name, value in server.variables.items():
-            monkeypatch.setenv(name, value)
-        yield server
 
 
 def keys(store, prefix=""):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from stoker_agent import causes, launch, system
 from stoker_agent.launch import Child
-from stoker_agent.notes import Notes
 from stoker_agent.output import LastWords, Lines, follow, write_line
 from stoker_agent.pod import Job, Pod
 from stoker_agent.progress import Progress
@@ -44,7 +43,6 @@ class Attempt:
         self.outcome: Outcome | None = None
         self.failure: Failure | None = None
         self.progress = Progress(self.job, scratch, launch.ranks_of(self.job, assignment))
-        self.notes = Notes()
         self._pod = pod
         self._scratch = scratch
         self._mark = uuid.uuid4().hex
@@ -92,7 +90,7 @@ class Attempt:
             if not (self.job.is_custom and self._told_to_stop):
                 self._kill()
             self._drain(list(codes))
-        self._read_reports()
+        self.progress.read()
         self.progress.saw_exits(len(self._children) - len(running))
         if self.outcome is None:
             self._judge({rank: code for rank, code in codes.items() if code is not None}, running)
@@ -131,10 +129,6 @@ class Attempt:
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(launch.start_workers, entry_point, envs, self._scratch).result()
 
-    def _read_reports(self) -> None:
-        self.progress.read()
-        self.notes.update(self.progress.notes())
-
     def _judge(self, exits: dict[int, int], running: list[Child]) -> None:
         failed = {
             rank: code for rank, code in exits.items() if code and not self._saved(rank, code)
@@ -159,7 +153,7 @@ class Attempt:
 
     def _blame(self, failed: dict[int, int]) -> None:
         self._drain(list(failed))
-        self._read_reports()
+        self.progress.read()
         out_of_memory = system.oom_kills() > self._oom_kills
         explained = [
             causes.explain_exit(
@@ -183,7 +177,6 @@ class Attempt:
         return self.progress.stall([child.rank for child in running], now)
 
     def _end(self, outcome: Outcome, failure: Failure | None = None) -> None:
-        self.notes.log_changes()
         self.failure, self.outcome = failure, outcome
         cause = f": rank {failure.rank}: {failure.message}" if failure else ""
         log.info("Attempt %d ended (%s)%s", self.assignment.attempt, outcome.value, cause)

@@ -9,10 +9,12 @@ from typing import Any
 
 from stoker_agent.bars import Bar, is_main
 from stoker_agent.pod import Job
-from stoker_api.protocol import Figures, Phase
+from stoker_agent.secrets import redact
+from stoker_api.protocol import Figures, Phase, fit_notes
 
 _RATE_WINDOW_SECONDS = 60
 _MOST_SCORES = 16
+_MOST_NOTE_CHARACTERS = 3000
 # The longest that a healthy rank goes without moving on. A larger stallTimeoutSeconds raises all.
 _DEADLINES = {
     Phase.START: 1800,
@@ -77,6 +79,7 @@ class Progress:
         self.ranks = {rank: Rank() for rank in ranks}
         self.began = time.time()
         self.has_worked = job.is_custom  # whether the ranks may have something to save
+        self.notes: tuple[str, ...] = ()  # rank 0's, as far as they fit into a report
         self._job = job
         self._folder = folder
         self._rate = Rate()
@@ -94,6 +97,8 @@ class Progress:
                 continue
             if state["beats"] != rank.state.get("beats"):
                 rank.moved = self._script_moved = now
+            if number == 0 and state.get("notes") != rank.state.get("notes"):
+                self.notes = _reported(state.get("notes", {}))
             rank.state = state
             self.has_worked |= rank.phase in (Phase.STEP, Phase.EVALUATE, Phase.SAVE)
         state = self._job_state()
@@ -138,10 +143,6 @@ class Progress:
             scores={name[:40]: value for name, value in scores},
         )
 
-    def notes(self) -> dict[str, str]:
-        """Rank 0's, by topic."""
-        return dict(self.ranks[0].state.get("notes", {})) if 0 in self.ranks else {}
-
     def checkpoint_age(self) -> float | None:
         if self._job.task not in ("seq2seq", "diffusion") or 0 not in self.ranks:
             return None
@@ -184,3 +185,8 @@ class Progress:
             return state
         training = {"loss": bar.loss}
         return {"done": bar.done, "total": bar.total, "rate": bar.rate, "training": training}
+
+
+def _reported(notes: dict[str, str]) -> tuple[str, ...]:
+    texts = [" ".join(redact(text).split()) for text in notes.values() if text.strip()]
+    return fit_notes(texts, lambda some: sum(map(len, some)) <= _MOST_NOTE_CHARACTERS)

@@ -70,7 +70,7 @@ class Supervisor:
             outcome=outcome,
             failure=attempt.failure if outcome else None,
             figures=attempt.progress.figures() if outcome else None,
-            notes=attempt.notes.reported,
+            notes=attempt.progress.notes,
             idle=outcome is None and attempt.progress.is_script_idle(time.monotonic()),
         )
 

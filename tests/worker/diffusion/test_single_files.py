@@ -42,6 +42,7 @@ def test_an_fp8_files_scales_are_applied(kind, layers, layout, encoded, tmp_path
 
     torch.testing.assert_close(scaled.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
     assert (scaled.base.identity, plain.base.identity) == ({"fp8 scaling": True}, {})
+    assert scaled.identity.keys() - plain.identity.keys() == {"fp8 scaling"}
 
 
 def test_a_flux_file_is_scaled_before_its_layers_are_split(tmp_path):
@@ -132,3 +133,4 @@ def test_a_runs_identity_changes_only_with_its_objective(
     file = unet_file("sdxl", tmp_path, *marks)
     task = build_task(encoded("sdxl").spec(tmp_path, model=file, scheduler=chosen))
     assert task.base.identity == identity
+    assert task.identity.get("objective") == identity.get("objective")

@@ -7,24 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from typer.testing import CliRunner
 
-from stoker_api.base import API_VERSION
-from stoker_cli.main import app
+from support.commands import manifest, stoker
 from support.encoding import encode, job_spec, write_photos, write_video
 from support.inputs import real_input, real_model
-
-
-def stoker(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
-
-
-def manifest(folder, spec):
-    job = {"apiVersion": API_VERSION, "kind": "EncodeJob", "metadata": {"name": "test"}}
-    (folder / "job.json").write_text(json.dumps(job | {"spec": spec}))
-    return folder / "job.json"
 
 
 def test_plan_foretells_the_run(wan, tmp_path, passes):

@@ -39,7 +39,7 @@ MATRICES = {"smpte170m": "bt601", "bt709": "bt709", "bt2020nc": "bt2020"}
 
 
 def target_of(dice):
-    return (16 * dice.randint(2, 6), 16 * dice.randint(2, 6)), dice.random() < 0.2
+    return (16 * dice.randint(5, 12), 16 * dice.randint(5, 12)), dice.random() < 0.2
 
 
 def fitted(image, size, stretch, method):
@@ -50,13 +50,14 @@ def fitted(image, size, stretch, method):
 @pytest.mark.parametrize("seed", range(2 * len(CODINGS)))
 def test_any_video_at_any_size(tmp_path, seed):
     dice, (suffix, layout, codec) = random.Random(seed), CODINGS[seed % len(CODINGS)]
-    stored, matrix, tags = (4 * dice.randint(30, 70), 4 * dice.randint(20, 50)), "bt601", []
+    stored, matrix, tags = (4 * dice.randint(50, 110), 4 * dice.randint(40, 80)), "bt601", []
     if layout.startswith("yuv") and dice.random() < 0.8:
         tag, level = (
             dice.choice(list(MATRICES)),
             dice.choice(["tv", "tv" if suffix == "mov" else "pc"]),
         )
         matrix, tags = MATRICES[tag], ["-colorspace", tag, "-color_range", level]
+        tags += ["-color_primaries", "bt709", "-color_trc", "bt709"]  # or QuickTime gets no tags
         tags += ["-vf", f"scale=out_color_matrix={matrix}:out_range={level}"]
     path = film(tmp_path / f"a.{suffix}", picture(seed, *stored), *tags, *codec, "-pix_fmt", layout)
     exact = f"scale=in_color_matrix={matrix}:flags=bicubic+accurate_rnd+full_chroma_int"
@@ -67,7 +68,16 @@ def test_any_video_at_any_size(tmp_path, seed):
         upright = ImageOps.mirror(upright) if mirrored else upright
     for size, stretch in (target_of(dice) for _ in range(8)):
         expected = fitted(upright, size, stretch, Image.Resampling.BICUBIC)
-        assert difference(pixels_of(path, size, stretch=stretch)[0], expected) < 3.5, size
+        assert difference(pixels_of(path, size, stretch=stretch)[0], expected) < 3, size
+
+
+@needs_ffmpeg
+def test_colours_that_only_the_container_names(tmp_path):
+    tags = ["-colorspace", "bt709", "-color_primaries", "bt709", "-color_trc", "bt709"]
+    options = ["-vf", "scale=out_color_matrix=bt709,setparams=colorspace=unknown", *tags]
+    image = Image.new("RGB", (32, 32), (200, 40, 60))
+    path = film(tmp_path / "a.mov", image, *options, "-c:v", "prores_ks")
+    assert difference(pixels_of(path)[0], np.asarray(image)) < 2
 
 
 @pytest.mark.parametrize("seed", range(42))
@@ -171,7 +181,10 @@ def test_phone_hdr_has_its_colours_at_every_size():
     ("suffix", "options"),
     [
         ("webm", ["-c:v", "libvpx-vp9", "-lossless", 1, "-pix_fmt", "yuva420p"]),
-        ("webm", ["-c:v", "libvpx", "-auto-alt-ref", 0, "-crf", 4, "-b:v", "5M", "-pix_fmt", "yuva420p"]),
+        (
+            "webm",
+            ["-c:v", "libvpx", "-auto-alt-ref", 0, "-crf", 4, "-b:v", "5M", "-pix_fmt", "yuva420p"],
+        ),
         ("mov", ["-c:v", "prores_ks", "-pix_fmt", "yuva444p10le"]),
         ("mov", ["-c:v", "qtrle"]),
     ],
@@ -208,7 +221,7 @@ def square_on_black(size):
 def test_each_frame_is_fitted_by_its_own_shape(tmp_path, change):
     second = (180, 320) if change == "size" else (240, 180)
     for name, size in [("a", (320, 180)), ("b", second)]:
-        stored = "null" if change == "size" else "scale=240:180"
+        stored = "null" if change == "size" else f"scale=240:180,setsar={size[0]}/240"
         options = ["-vf", stored, "-c:v", "libx264", "-pix_fmt", "yuv420p"]
         film(tmp_path / f"{name}.ts", square_on_black(size), *options, frames=7)
     path = tmp_path / "call.ts"

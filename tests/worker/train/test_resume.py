@@ -11,6 +11,7 @@ from stoker_api.protocol import ExitCode
 from stoker_worker.storage import open_store
 from support import train_faults as faults
 from support.checks import wait_for
+from support.outputs import contents
 from support.seq2seq import Job, figures_of, loss_events, make_pairs, save_model, save_pairs
 from support.workers import Workers
 
@@ -19,9 +20,7 @@ EVERY_STEP = {"everySteps": 1, "keep": 2}
 
 def results(output):
     """All but the bookkeeping, and TensorBoard's files, which hold clock times."""
-    files = (file for file in output.rglob("*") if file.is_file())
-    found = {str(file.relative_to(output)): file.read_bytes() for file in files}
-    return {key: data for key, data in found.items() if not key.startswith((".stoker", "events"))}
+    return {key: data for key, data in contents(output).items() if not key.startswith("events")}
 
 
 @pytest.mark.parametrize(("parallelism", "kills"), [("ddp", range(1, 8)), ("fsdp", [2, 5])])

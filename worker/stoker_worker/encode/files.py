@@ -43,7 +43,7 @@ class SourceFiles:
         self._list("")
         for path in sorted(self._versions):
             is_own = self._own is not None and path.startswith(self._own)
-            if not is_own and not any(n[:1] == "." or n in _CLUTTER for n in path.split("/")):
+            if not is_own and not any(map(_is_clutter, path.split("/"))):
                 yield path
 
     def tidy(self, written: str) -> str:
@@ -53,7 +53,8 @@ class SourceFiles:
 
     def _find(self, path: str) -> SourcePath | None:
         """That file, or the only one whose name differs just in case or Unicode form."""
-        if _is_elsewhere(path) or path.startswith("../"):
+        # A listed S3 key may look like a path elsewhere.
+        if path not in self._versions and (_is_elsewhere(path) or path.startswith("../")):
             store, key = open_file(locate(self._source, path))
             return _found(path, store.stat(key))
         if "" not in self._listed:
@@ -88,6 +89,10 @@ class SourceFiles:
             if entry.key not in self._versions and (folded := _fold(entry.key)) != entry.key:
                 self._spellings.setdefault(folded, []).append(entry.key)
             self._versions[entry.key] = _version(entry)
+
+
+def _is_clutter(name: str) -> bool:
+    return name in _CLUTTER or (name.startswith(".") and name not in (".", ".."))
 
 
 def _is_elsewhere(path: str) -> bool:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker_api.encode import EncodeJobSpec
 from stoker_api.protocol import BadInput
@@ -16,7 +16,7 @@ from stoker_worker.encode.overview import Overview
 from stoker_worker.encode.pairs import common_requests
 from stoker_worker.encode.plan import Plan
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.revision import same_pixels
+from stoker_worker.encode.revision import same_pixels, unchanged_streams
 from stoker_worker.encode.sample import Excluded, Sample, ask_decoder
 from stoker_worker.encode.source import open_source
 from stoker_worker.media.pool import DecoderPool
@@ -68,6 +68,13 @@ def _refusal(plan: Plan, lost_rows: int, example: str) -> str | None:
     return None
 
 
+class _Probed(NamedTuple):
+    cuts: list[tuple[str, list[Cut]]]  # each stream's, with its file
+    caption: str
+    kept_streams: int
+    keeps_text: bool
+
+
 class _Totals:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._source = recipe, open_store(recipe.spec.source.path)
@@ -104,39 +111,36 @@ class _Totals:
             probes = [threads.submit(self._probe, sample, decoders) for sample in samples]
             for sample, probe in zip(samples, probes, strict=True):
                 try:
-                    self._add_probed(sample, *probe.result(), weight)
+                    self._add_probed(probe.result(), weight)
                 except Excluded as problem:
                     self.overview.add(problem.record(sample.id, "", _NO_JOB), weight)
                     self.lost_rows += weight * plan.at_risk.get(sample.id, 0)
 
-    def _probe(self, sample: Sample, decoders: DecoderPool) -> tuple[dict[str, list[Cut]], str]:
-        caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
-        files = dict(zip(self._recipe.streams, sample.files, strict=True))
-        requests = common_requests(self._recipe.requests(self._source, sample), files, decoders)
+    def _probe(self, sample: Sample, decoders: DecoderPool) -> _Probed:
+        recipe, earlier = self._recipe, sample.earlier and Record.decode(sample.earlier.record)
+        caption = caption_of(sample, recipe.spec.source.caption, self._source)
+        files = dict(zip(recipe.streams, sample.files, strict=True))
+        requests = common_requests(recipe.requests(self._source, sample), files, decoders)
         cuts = {s: ask_decoder(files[s], partial(decoders.probe, r)) for s, r in requests.items()}
-        return cuts, caption
-
-    def _add_probed(
-        self, sample: Sample, cuts: dict[str, list[Cut]], caption: str, weight: float
-    ) -> None:
-        files = dict(zip(self._recipe.streams, sample.files, strict=True))
-        by_file = [(files[stream].path, each) for stream, each in cuts.items()]
-        self.overview.add_rows(by_file, self._recipe.cuts_caption(caption), weight)
-        self._add_size(cuts.values(), caption, weight)
-        if not sample.earlier:
-            return
-        earlier = Record.decode(sample.earlier.record)
+        stored = sample.earlier.files if sample.earlier else {}
         kept = sum(
-            (media.file, media.version) == files.get(stream)
-            and stream in sample.earlier.files
-            and self._recipe.would_make(media)
-            and len(media.rows) == len(cuts[stream])
-            and all(map(same_pixels, media.rows, cuts[stream]))
-            for stream, media in earlier.streams.items()
+            len(media.rows) >= len(cuts[stream]) and all(map(same_pixels, media.rows, cuts[stream]))
+            for stream, media in unchanged_streams(
+                recipe, earlier, files, requests, decoders
+            ).items()
+            if stream in stored
         )
-        if kept == len(cuts) and earlier.text == self._recipe.text_key(caption):
+        by_file = [(files[stream].path, each) for stream, each in cuts.items()]
+        return _Probed(
+            by_file, caption, kept, bool(earlier and earlier.text == recipe.text_key(caption))
+        )
+
+    def _add_probed(self, probed: _Probed, weight: float) -> None:
+        self.overview.add_rows(probed.cuts, self._recipe.cuts_caption(probed.caption), weight)
+        self._add_size((cuts for _, cuts in probed.cuts), probed.caption, weight)
+        if probed.kept_streams == len(probed.cuts) and probed.keeps_text:
             self.confirmed += weight
-        elif kept:
+        elif probed.kept_streams:
             self.partly += weight
 
     def _add_size(

@@ -14,7 +14,7 @@ from stoker_worker.encode.batches import DeviceQueue, Guard
 from stoker_worker.encode.captions import caption_of
 from stoker_worker.encode.pairs import common_requests, require_alike
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.revision import same_pixels
+from stoker_worker.encode.revision import same_pixels, unchanged_streams
 from stoker_worker.encode.sample import Excluded, Sample, SourcePath, ask_decoder, printable
 from stoker_worker.encode.suspects import marked
 from stoker_worker.media.pool import DecoderPool
@@ -96,11 +96,7 @@ class Preparer:
         sample, streams = prepared.sample, self._recipe.streams
         files = dict(zip(streams, sample.files, strict=True))
         requests = self._recipe.requests(self._source, sample)
-        unchanged = {
-            stream: media
-            for stream, media in (earlier.streams if earlier else {}).items()
-            if stream in files and self._is_unchanged(media, files[stream], requests[stream])
-        }
+        unchanged = unchanged_streams(self._recipe, earlier, files, requests, self._decoders)
         # Streams share their shapes and their time, so a change to one may move the others' frames.
         is_whole = earlier is not None and set(unchanged) == set(files) == set(earlier.streams)
         is_settled = is_whole and all(m.rules == self._recipe.rules for m in unchanged.values())
@@ -124,16 +120,6 @@ class Preparer:
             if earlier.text == prepared.text_key:
                 prepared.text = self._text_of(read[stream][0])
         return True
-
-    def _is_unchanged(self, media: Media, file: SourcePath, request: Request) -> bool:
-        if not self._recipe.would_make(media):
-            return False
-        if (media.file, media.version) == (printable(file.path), file.version):
-            return True
-        return (
-            ask_decoder(file, partial(self._decoders.hash, request.location, media.blocks))
-            == media.hash
-        )
 
     def _decode(
         self, prepared: Prepared, stream: str, file: SourcePath, request: Request, held: list[Row]

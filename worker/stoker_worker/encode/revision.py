@@ -6,18 +6,46 @@ only some files. A decoder marks the cuts that they alter, so the others keep th
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from stoker_worker.dataset.index import Row
+from stoker_worker.dataset.index import Media, Record, Row
+from stoker_worker.encode.recipe import Recipe
+from stoker_worker.encode.sample import SourcePath, ask_decoder, printable
 from stoker_worker.media.alterations import NEW_IN_REVISION_2
+from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.recipe import Cut, Framing, Request, Timing
 
 _placement = attrgetter("chunk", "crop", "flip", "width", "height", "frames", "padded", "box")
 
 
+def unchanged_streams(
+    recipe: Recipe,
+    earlier: Record | None,
+    files: dict[str, SourcePath],
+    requests: dict[str, Request],
+    decoders: DecoderPool,
+) -> dict[str, Media]:
+    """Those whose file and `Recipe.pixel_key` are the same as before."""
+
+    def is_unchanged(stream: str, media: Media) -> bool:
+        file, rehash = (
+            files[stream],
+            partial(decoders.hash, requests[stream].location, media.blocks),
+        )
+        is_trusted = (media.file, media.version) == (printable(file.path), file.version)
+        return is_trusted or ask_decoder(file, rehash) == media.hash
+
+    return {
+        stream: media
+        for stream, media in (earlier.streams if earlier else {}).items()
+        if stream in files and recipe.would_make(media) and is_unchanged(stream, media)
+    }
+
+
 def same_pixels(row: Row, cut: Cut) -> bool:
-    """Given that both come from the same file, under the same `Recipe.pixel_key`."""
+    """For a row of an unchanged stream."""
     return _placement(row) == _placement(cut) and revised([row]) == revised([cut])
 
 

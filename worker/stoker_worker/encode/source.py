@@ -161,7 +161,8 @@ class _Scan:
         if suffix in media.VIDEO_SUFFIXES and not self._recipe.timing:
             raise Excluded("skipped", file.path, media.NO_VIDEO)
         if is_empty(file):
-            raise Excluded("failed", file.path, "the file is empty, a broken link or a pipe")
+            reason = "the file is empty, a broken link or a pipe, or its S3 key cannot be asked for"
+            raise Excluded("failed", file.path, reason)
         return file
 
     def _caption(self, path: str, values: Values) -> tuple[str, SourcePath | None]:

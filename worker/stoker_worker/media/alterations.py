@@ -8,6 +8,7 @@ class Alteration(StrEnum):
 
     RECOLOURED = "recoloured"  # from a colour profile or wide primaries to sRGB
     UNREADABLE_PROFILE = "unreadableProfile"
+    RETAGGED = "retagged"  # its frames name no colours, so they take the container's
     TONE_MAPPED = "toneMapped"
     UNTAGGED_HD = "untaggedHd"
     OVER_WHITE = "overWhite"
@@ -28,6 +29,7 @@ class Alteration(StrEnum):
 NEW_IN_REVISION_2 = frozenset(
     {
         Alteration.RECOLOURED,
+        Alteration.RETAGGED,
         Alteration.FLATTENED_FIRST,
         Alteration.FULL_CHROMA,
         Alteration.DEINTERLACED,

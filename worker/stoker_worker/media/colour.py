@@ -12,6 +12,7 @@ from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.source_file import SourceFile
 
 # These are code points of ITU-T H.273, which video and the newer image formats share.
+UNSPECIFIED = 2
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3 and Display P3
 

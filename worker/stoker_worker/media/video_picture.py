@@ -17,10 +17,9 @@ from PIL import Image
 
 from stoker_worker.media import geometry
 from stoker_worker.media.alterations import Alteration
-from stoker_worker.media.colour import HDR_TRANSFERS, WIDE_PRIMARIES, over_white
+from stoker_worker.media.colour import HDR_TRANSFERS, UNSPECIFIED, WIDE_PRIMARIES, over_white
 from stoker_worker.media.recipe import Cut, Framing
 
-_UNSPECIFIED = 2
 _HD_SIDE = 720
 _TILE = 256
 _TONE_MAPPING = ":out_transfer=bt709:out_primaries=bt709:intent=perceptual"
@@ -37,7 +36,7 @@ class Picture(NamedTuple):
     pixel_aspect: Fraction
     pts: int | None
     duration: int | None
-    deinterlaced: bool = False
+    alterations: frozenset[Alteration] = frozenset()  # on its way here
 
 
 class Orientation(NamedTuple):
@@ -74,8 +73,7 @@ class Renderer:
     def prepare(self, picture: Picture, cut: Cut) -> tuple[av.VideoFrame, list[str]]:
         """The frame to filter, and the filters. Turning comes last, when the pixels are fewest."""
         frame, colours = picture.frame, self._colour_options(picture.frame)
-        if picture.deinterlaced:
-            self.alterations.add(Alteration.DEINTERLACED)
+        self.alterations |= picture.alterations
         if flat := _flattened(frame, colours):
             self.alterations |= {Alteration.OVER_WHITE, Alteration.FLATTENED_FIRST}
             frame, colours = flat, ""
@@ -113,7 +111,7 @@ class Renderer:
             self.alterations.add(Alteration.TONE_MAPPED)
             return _TONE_MAPPING
         options = ""
-        if frame.colorspace == _UNSPECIFIED:
+        if frame.colorspace == UNSPECIFIED:
             options = f":in_color_matrix={self._untagged_color}"
             has_matrix = not frame.format.is_rgb and len(frame.format.components) >= 3
             is_hd = min(frame.width, frame.height) >= _HD_SIDE
@@ -141,8 +139,9 @@ def deinterlace(pictures: Iterator[Picture]) -> Iterator[Picture]:
             waiting += [picture] if picture else []
             with suppress(av.BlockingIOError, av.EOFError):  # it needs the next frame first
                 while True:
-                    frame = graph.vpull()
-                    yield waiting.popleft()._replace(frame=frame, deinterlaced=True)
+                    frame, first = graph.vpull(), waiting.popleft()
+                    alterations = first.alterations | {Alteration.DEINTERLACED}
+                    yield first._replace(frame=frame, alterations=alterations)
 
 
 def still_to_srgb(image: Image.Image, primaries: int, transfer: int) -> Image.Image:

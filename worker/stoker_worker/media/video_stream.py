@@ -8,12 +8,14 @@ import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
 
+from stoker_worker.media.alterations import Alteration
+from stoker_worker.media.colour import HDR_TRANSFERS, UNSPECIFIED
 from stoker_worker.media.recipe import Unusable
 from stoker_worker.media.video_picture import Picture
 
 # WebM keeps transparency beside the picture, and FFmpeg's own decoders pass it over.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-_COLOUR_TAGS = ("colorspace", "color_range", "color_primaries", "color_trc")
+_COLOUR_TAGS = ("colorspace", "color_primaries", "color_trc")
 _PACKETS_TO_A_JOIN = 2
 
 
@@ -24,6 +26,7 @@ def can_be_joined(container: InputContainer) -> bool:
 
 def pictures_of(container: InputContainer, stream: VideoStream) -> Iterator[Picture]:
     decoder = _decoder(stream)
+    tags = {name: getattr(decoder, name) for name in _COLOUR_TAGS}  # until a frame replaces them
     first_aspect = None
     aspects: dict[int | None, Fraction | None] = {}  # by pts, since frames come out later
     for packet in _whole_packets(container, stream):
@@ -36,7 +39,18 @@ def pictures_of(container: InputContainer, stream: VideoStream) -> Iterator[Pict
             first_aspect = first_aspect or aspect
             # The container overrules the codec, until the codec changes its mind, as TV does.
             aspect = stream.sample_aspect_ratio if aspect == first_aspect else aspect
-            yield Picture(frame, aspect or Fraction(1), frame.pts, frame.duration)
+            alterations = _fill_in_tags(frame, tags)
+            yield Picture(frame, aspect or Fraction(1), frame.pts, frame.duration, alterations)
+
+
+def _fill_in_tags(frame: av.VideoFrame, tags: dict[str, int]) -> frozenset[Alteration]:
+    """ProRes may name its colours in the container alone, and FFmpeg then forgets them."""
+    before = frame.colorspace, frame.color_trc in HDR_TRANSFERS
+    for name, value in tags.items():
+        if getattr(frame, name) == UNSPECIFIED:
+            setattr(frame, name, value)
+    changed = before != (frame.colorspace, frame.color_trc in HDR_TRANSFERS)
+    return frozenset([Alteration.RETAGGED] if changed else [])
 
 
 def _decoder(stream: VideoStream) -> Any:
@@ -45,7 +59,7 @@ def _decoder(stream: VideoStream) -> Any:
     if not has_alpha or own.name not in _ALPHA_DECODERS:
         return own
     decoder = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
-    for setting in (*_COLOUR_TAGS, "thread_count"):
+    for setting in (*_COLOUR_TAGS, "color_range", "thread_count"):
         setattr(decoder, setting, getattr(own, setting))
     decoder.options = dict(own.options)
     return decoder

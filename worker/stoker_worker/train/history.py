@@ -36,6 +36,13 @@ class Losses:
     def add(self, step: int, loss: float) -> None:
         self._losses[step] = loss
 
+    def forget_after(self, step: int) -> None:
+        self._losses = {each: loss for each, loss in self._losses.items() if each <= step}
+
+    def ruin(self, step: int) -> str:
+        """As `rise`, for the weights that a step left. The next step's loss is their first test."""
+        return self.rise(step + 1) or self.rise(step)
+
     def rise(self, step: int) -> str:
         """Such as "risen from 2.1 to 1.7e+08", if the loss at this step is far above its start."""
         recent = self._between(step - min(_SETTLED_STEPS, step) // 2 + 1, step)

@@ -95,7 +95,7 @@ class RunOutput:
         shelves, steps = self.steps_with_weights(), self.checkpoints.committed()
         kept = set(steps[-self._task.context.spec.checkpoint.keep :])
         kept.update([step for step in ranking(judge.scored(), judge.metric) if step in shelves][:1])
-        kept.update([step for step in steps if not losses.rise(step)][-1:])
+        kept.update([step for step in steps if not losses.ruin(step)][-1:])
         for step in shelves.keys() - kept:
             self.ownership.check()
             shelves[step].delete(step)

@@ -48,11 +48,12 @@ class Settings:
     def objection_to(self, manifest: Manifest) -> str:
         """A job that is given a new rate after a run diverged must not go on from the ruin."""
         mended = {_RATE, "training.weightDecay"} & {each.field for each in self._changes(manifest)}
-        rise = self.losses.rise(manifest["step"])
+        rise = self.losses.ruin(manifest["step"])
         return f"its loss had {rise}" if rise and mended else ""
 
     def go_on_from(self, manifest: Manifest, is_restart: bool) -> None:
         self._step = manifest["step"]
+        self.losses.forget_after(self._step)
         self._earlier = [Change(*each) for each in manifest.get("changes", [])]
         self._new = self._changes(manifest) if self._step else []
         if self._step > self._total:

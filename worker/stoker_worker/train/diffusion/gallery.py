@@ -105,6 +105,9 @@ class Gallery:
             self._tries.delete(key)
             return {}  # `rounds` raises it again, once every rank has heard
         except Exception as error:
+            # Inside FSDP2's collectives, most errors only mean that another rank is gone.
+            if self._context.sharded and latent is None and not is_out_of_memory(error):
+                raise
             log.exception("Prompt %d could not be sampled", prompt.number)
             cause = _cause(error)
         with suppress(OSError):

@@ -223,7 +223,7 @@ class DiffusionTask(Task):
         if self._adapters and self._adapters.start_digest:
             settings["lora"] = self._adapters.start_digest
         model = self.base.weights and self.base.weights.weights_digest()
-        return settings | {"model": model, "datasets": self.data.identity}
+        return settings | {"model": model, "datasets": self.data.identity} | self.base.identity
 
     def _log_data(self) -> None:
         warnings = (source.dataset.colour_warning() for source in self.data.sources)

@@ -11,6 +11,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from stoker_worker.train.checkpoint import step_name
+from stoker_worker.train.samples import add_sample
 from stoker_worker.train.seq2seq import t5_greedy
 from stoker_worker.train.seq2seq.pairs import Examples
 from stoker_worker.train.seq2seq.scores import Scorer
@@ -122,7 +123,7 @@ class Validation:
         rows = (p._asdict() | {"prediction": t} for p, t in zip(self._pairs, texts, strict=True))
         data = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
         try:
-            self._context.output.write(f"samples/{step_name(step)}.jsonl", data)
+            add_sample(self._context.output, f"{step_name(step)}.jsonl", data)
         except OSError as error:
             self._unsaved.append(step)
             earlier = f" and of {len(self._unsaved) - 1} before it" * (len(self._unsaved) > 1)

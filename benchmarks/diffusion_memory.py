@@ -19,16 +19,16 @@ from diffusion_setup import (
     save_encoders,
 )
 from random_models import random_weights
-from stoker_worker.models.part import Part
-from stoker_worker.train.diffusion.task import DiffusionTask
 from stoker_worker.train.step import Stepper
+from stoker_worker.train.tasks.diffusion.task import DiffusionTask
+from stoker_worker.weights.network import Network
 from support.diffusion import losses, sample_files, train
 
 T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
 
 
 def with_t5_xxl(layers):
-    load = Part.load
+    load = Network.load
 
     def load_large(part, dtype, device):
         if part.class_name != "T5EncoderModel":
@@ -36,7 +36,7 @@ def with_t5_xxl(layers):
         config = transformers.T5Config(num_layers=layers or 24, **T5_XXL)
         return random_weights(lambda: transformers.T5EncoderModel(config), dtype).eval().to(device)
 
-    return mock.patch.object(Part, "load", load_large)
+    return mock.patch.object(Network, "load", load_large)
 
 
 def measuring(owner, method, name, peaks):

@@ -8,8 +8,8 @@ import transformers
 
 import common  # noqa: F401  (it puts the tests' support on the path)
 from random_models import random_denoiser
-from stoker_worker.models import vae
-from stoker_worker.train.diffusion.base import Base
+from stoker_worker.autoencoders import vae
+from stoker_worker.diffusion.starting_model import StartingModel
 from support.encoding import encode, job_spec, picture, write_video
 from support.pipelines import tiny_pipeline
 
@@ -55,7 +55,7 @@ def random_denoisers():
     def load(base, dtype):
         return random_denoiser(base.denoiser_class, base.config, dtype, base.encoder.device)
 
-    return mock.patch.object(Base, "load", load)
+    return mock.patch.object(StartingModel, "load", load)
 
 
 def save_encoders(family, folder, full_size_vae=False):

@@ -21,9 +21,9 @@ import torch.nn.functional as F
 from common import interleaved, print_comparison, with_peak_memory
 from diffusion_setup import architecture, encode_dataset, random_denoisers, save_encoders
 from programs import peer_command
-from stoker_worker.device import tune_cpu
-from stoker_worker.train.diffusion import data
+from stoker_worker.runtime.device import tune_cpu
 from stoker_worker.train.step import Stepper, Votes
+from stoker_worker.train.tasks.diffusion import data
 from support.diffusion import build_task
 
 SIZES = {"pixart": (1, 128, 128), "flux": (1, 1024, 1024), "wan": (81, 480, 832)}

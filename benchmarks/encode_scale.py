@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from common import spread
 from programs import stoker, write_job
-from stoker_worker.encode.prepare import Preparer
+from stoker_worker.encode.execute.prepare import Preparer
 from support.encoding import encode, job_spec, png
 from support.pipelines import save_pipeline
 

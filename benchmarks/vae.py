@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
 from common import interleaved, print_comparison
-from stoker_worker.device import compute_dtype
-from stoker_worker.models.image_vae import ImageEncoder
-from stoker_worker.models.wan_vae import WanEncoder
+from stoker_worker.autoencoders.image_vae import ImageEncoder
+from stoker_worker.autoencoders.wan_vae import WanEncoder
+from stoker_worker.runtime.device import compute_dtype
 from support.checks import relative_error
 
 # Frames or images, height, width.

@@ -60,7 +60,7 @@ def location(request, tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """Counts the clips and captions that this process encodes, and the models that it loads."""
-    from stoker_worker.models.encoder import Encoder
+    from stoker_worker.diffusion.encoder import Encoder
 
     counts = Counter()
 

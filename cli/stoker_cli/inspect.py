@@ -31,7 +31,7 @@ def inspect(
 ) -> None:
     """Summarise an encoded dataset, and list its failures."""
     from stoker_worker.dataset import Dataset
-    from stoker_worker.encode.overview import summarise
+    from stoker_worker.dataset.overview import summarise
     from stoker_worker.storage import open_store
 
     with exiting_on_bad_input():
@@ -42,9 +42,12 @@ def inspect(
         else:
             _say_summary(summary)
         if preview:
-            from stoker_worker.encode.preview import contact_sheet
+            from stoker_worker.dataset.preview import contact_sheet
+            from stoker_worker.diffusion.encoder import Encoder
 
-            picture = contact_sheet(opened, open_store(source or summary["source"]), samples)
+            decode = Encoder.from_description(opened.descriptor.model).decode
+            sources = open_store(source or summary["source"])
+            picture = contact_sheet(opened, sources, samples, decode)
             picture.save(sheet, "JPEG" if sheet.suffix.lower() in (".jpg", ".jpeg") else "PNG")
             say(f"Sources and their decoded latents: {sheet}", err=output is Format.JSON)
 

@@ -32,7 +32,7 @@ def plan(
     if not jobs:
         say("These manifests hold no EncodeJob.", err=True)
         raise typer.Exit(1)
-    from stoker_worker.encode.forecast import forecast
+    from stoker_worker.encode.plan.forecast import forecast
 
     with exiting_on_bad_input():
         plans = [{"name": job.metadata.name} | forecast(job.spec, probe) for job in jobs]

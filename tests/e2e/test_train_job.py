@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from stoker_worker.train.batches import Order
+from stoker_worker.train.batches import SampleOrder
 from support.checks import wait_for
 from support.cluster import faults
 from support.cluster.namespace import manifest
@@ -37,7 +37,7 @@ def loss_on(model, tokenizer, pairs):
 
 def train_plainly(model, tokenizer, pairs):
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
-    order = Order(len(pairs), BATCH, seed=0)
+    order = SampleOrder(len(pairs), BATCH, seed=0)
     batches = [[pairs[row] for row in order.samples(step)] for step in range(1, STEPS + 1)]
     return plain_loop(model, tokenizer, batches, optimizer, [RATE] * STEPS)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from stoker_api.train import TrainJobSpec
-from stoker_worker.models.hub import Hub
-from stoker_worker.models.parts import Parts
+from stoker_worker.diffusion.components import Components
+from stoker_worker.distributed.group import Group
 from stoker_worker.storage import open_store
-from stoker_worker.train.diffusion.task import DiffusionTask
-from stoker_worker.train.group import Group
 from stoker_worker.train.run import run
 from stoker_worker.train.task import Context
+from stoker_worker.train.tasks.diffusion.task import DiffusionTask
+from stoker_worker.weights.hub import Hub
 from support.encoding import encode, job_spec, new_process, picture, write_video
 from support.pipelines import save_pipeline
 
@@ -99,7 +99,7 @@ def record_samples(folder, rank):
 
 def without_text_encoders(rank):
     """A `Workers` setup: loading one crashes."""
-    del Parts.load_text
+    del Components.load_text
 
 
 def _process(device):

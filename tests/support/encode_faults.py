@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from stoker_worker.encode import batches, claims
-from stoker_worker.models.encoder import Encoder
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode.execute import claims, device_queue
 from stoker_worker.storage import LocalStore
 from support.encoding import picture
 
@@ -101,7 +101,7 @@ def simulate_devices(seconds, started, rank):
         return tensors
 
     Encoder.encode_pixels = encode_pixels
-    batches._BATCH_PIXELS["cpu"] = 1
+    device_queue._BATCH_PIXELS["cpu"] = 1
 
 
 def fill_disk_after(writes, patch):

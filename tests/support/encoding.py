@@ -14,7 +14,7 @@ from PIL import Image
 
 from stoker_api.encode import EncodeJobSpec
 from stoker_worker.encode.run import run
-from stoker_worker.process import Process
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
 from support.checks import relative_error
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms
 
 from stoker_worker.media.decode import decode, probe
 from stoker_worker.media.pixels import map_pixels
-from stoker_worker.media.recipe import Framing, Request, Timing
+from stoker_worker.media.request import Framing, Request, Timing
 from stoker_worker.media.source_file import SourceFile
 from support.encoding import ffmpeg
 

@@ -21,7 +21,7 @@ MODULES = [
     "peft",
     "pyarrow.parquet",
     "sacrebleu",
-    "stoker_worker.train.seq2seq.preload",
+    "stoker_worker.train.tasks.seq2seq.preload",
 ]
 
 for module in MODULES:

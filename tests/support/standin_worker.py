@@ -63,7 +63,7 @@ def _places_taken(count):
     """Large tensors come and go while small ones stay, as in training. No page is touched."""
     import torch
 
-    from stoker_worker.device import tune_cpu
+    from stoker_worker.runtime.device import tune_cpu
 
     tune_cpu()
     places, kept = set(), []

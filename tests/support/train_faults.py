@@ -32,7 +32,7 @@ def kill_at(step, rank):
 
 
 def kill_before_commit(step, rank):
-    from stoker_worker.train.checkpoint import Checkpoints
+    from stoker_worker.train.checkpoint.format import Checkpoints
 
     def hook(_, ownership, content):
         if content["step"] == step:
@@ -71,7 +71,7 @@ def fill_disk(steps, victim, rank):
 
 
 def hold_checkpoints_until(file, rank):
-    from stoker_worker.train.checkpoint import Checkpoints
+    from stoker_worker.train.checkpoint.format import Checkpoints
 
     def hook(*_):
         while not Path(file).exists():
@@ -81,7 +81,7 @@ def hold_checkpoints_until(file, rank):
 
 
 def hold_scores_until(file, rank):
-    from stoker_worker.train.seq2seq.validation import Validation
+    from stoker_worker.train.tasks.seq2seq.validation import Validation
 
     def hook(*_):
         while not Path(file).exists():
@@ -94,8 +94,8 @@ def run_out_of_memory(most_rows, victim, rank):
     """One rank's forward passes of more rows fail, in training and in evaluation."""
     import torch
 
-    from stoker_worker.train.seq2seq.padded import PaddedForward
-    from stoker_worker.train.seq2seq.t5 import UnpaddedT5
+    from stoker_worker.train.tasks.seq2seq.padded import PaddedForward
+    from stoker_worker.train.tasks.seq2seq.t5 import UnpaddedT5
 
     def check(rows):
         if rank == victim and rows > most_rows:
@@ -106,8 +106,8 @@ def run_out_of_memory(most_rows, victim, rank):
 
 
 def overflow_at(step, victim, rank):
-    from stoker_worker.train.seq2seq.task import Seq2SeqTask
     from stoker_worker.train.step import Stepper
+    from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
 
     def hook(_, number, votes):
         if rank == victim and number == step:
@@ -121,7 +121,7 @@ def script_losses(losses, rank):
     """Evaluations give these losses, by step, and are scored in the background."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from stoker_worker.train.seq2seq.task import Seq2SeqTask
+    from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
 
     def scores(step):
         time.sleep(0.05)
@@ -166,7 +166,7 @@ def pose_as_separate_nodes(rank):
 
 def nudge_weights(victim, rank):
     """One rank's model starts one rounding away from the others'."""
-    from stoker_worker.train.seq2seq.task import Seq2SeqTask
+    from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
 
     def hook(task):
         if rank == victim:
@@ -180,9 +180,9 @@ def fail_in_sampling(prompt, fault, rank):
     """At that prompt's second denoising step: "memory", "kill" or "stop"."""
     import torch
 
-    from stoker_worker.train.diffusion import sampling
+    from stoker_worker.diffusion import sampler
 
-    denoise = sampling.denoise
+    denoise = sampler.denoise
 
     def failing(prepared, objective, predict, device):
         calls = itertools.count(1)
@@ -197,4 +197,4 @@ def fail_in_sampling(prompt, fault, rank):
 
         return denoise(prepared, objective, hooked, device)
 
-    sampling.denoise = failing
+    sampler.denoise = failing

@@ -3,9 +3,9 @@ import threading
 import pytest
 
 from stoker_api.protocol import BadInput
-from stoker_worker import ownership
-from stoker_worker.ownership import Ownership, OwnershipLost, commits, current_owner
-from stoker_worker.process import Process
+from stoker_worker.runtime import ownership
+from stoker_worker.runtime.ownership import Ownership, OwnershipLost, commits, current_owner
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
 
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker_api.protocol import BadInput
+from stoker_worker.sources.tables import decode_text, read_table
 from stoker_worker.storage import open_store
-from stoker_worker.tables import decode_text, read_table
 
 ROWS = [{"id": "007", "text": "café, au lait"}, {"id": "1.10", "text": "NA"}]
 CSV = 'id,text\n007,"café, au lait"\n1.10,NA\n'

@@ -23,8 +23,8 @@ PRELOAD_ENV = "STOKER_PRELOAD"
 # Imported once, in the forkserver, so that a restart takes a tenth of a second instead of ten.
 PRELOAD = {
     "encode": ["stoker_worker.encode.run", "stoker_worker.encode.preload"],
-    "seq2seq": ["stoker_worker.train.run", "stoker_worker.train.seq2seq.preload"],
-    "diffusion": ["stoker_worker.train.run", "stoker_worker.train.diffusion.preload"],
+    "seq2seq": ["stoker_worker.train.run", "stoker_worker.train.tasks.seq2seq.preload"],
+    "diffusion": ["stoker_worker.train.run", "stoker_worker.train.tasks.diffusion.preload"],
 }
 
 

@@ -13,8 +13,8 @@ import torch
 from stoker_agent.reporting import Reporter
 from stoker_api.jobs import KINDS, EncodeJob, Job
 from stoker_api.protocol import ATTEMPT_ENV, JOB_DIR_ENV, JOB_FILE, BadInput, ExitCode, Interrupted
-from stoker_worker.device import select_device, tune_cpu, usable_cores
-from stoker_worker.process import Process
+from stoker_worker.runtime.device import select_device, tune_cpu, usable_cores
+from stoker_worker.runtime.process import Process
 
 log = logging.getLogger(__name__)
 

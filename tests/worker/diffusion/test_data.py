@@ -11,11 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.models.families import FAMILIES
+from stoker_worker.diffusion.objective import Objective
+from stoker_worker.families.registry import FAMILIES
 from stoker_worker.storage import open_store
-from stoker_worker.train.diffusion import data as data_module
-from stoker_worker.train.diffusion.objective import Objective
 from stoker_worker.train.task import MicroBatch
+from stoker_worker.train.tasks.diffusion import data as data_module
 from support.diffusion import Encoded, build_task, losses, train
 from support.pipelines import save_pipeline
 

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from stoker_api.protocol import BadInput
-from stoker_worker.train.diffusion import sampling
+from stoker_worker.diffusion import sampler
 from support.checks import relative_error
 from support.diffusion import FRAMES, HEIGHT, WIDTH, build_task, losses, sample_files, train
 from support.pipelines import KINDS, tiny_pipeline
@@ -23,8 +23,8 @@ PROMPT = {"text": "A pier", "steps": 3, "seed": 5}
 @pytest.fixture
 def sampled(monkeypatch):
     """The latents that the trainer samples."""
-    latents, denoise = [], sampling.denoise
-    monkeypatch.setattr(sampling, "denoise", lambda *a: latents.append(denoise(*a)) or latents[-1])
+    latents, denoise = [], sampler.denoise
+    monkeypatch.setattr(sampler, "denoise", lambda *a: latents.append(denoise(*a)) or latents[-1])
     return latents
 
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from stoker_api.protocol import BadInput
-from stoker_worker.train.diffusion import placement
-from stoker_worker.train.diffusion.placement import Recompute
-from stoker_worker.train.diffusion.task import DiffusionTask
+from stoker_worker.diffusion import placement
+from stoker_worker.diffusion.placement import Recompute
 from stoker_worker.train.task import MicroBatch
+from stoker_worker.train.tasks.diffusion.task import DiffusionTask
 from support.checks import relative_error
 from support.diffusion import build_task, losses, sample_files, train
 from support.pipelines import KINDS

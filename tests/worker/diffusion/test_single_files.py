@@ -8,8 +8,8 @@ import torch
 from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers
 
 from stoker_api.protocol import BadInput
-from stoker_worker.models.hub import Hub
-from stoker_worker.train.diffusion.denoiser_file import DenoiserFile
+from stoker_worker.diffusion.denoiser_file import DenoiserFile
+from stoker_worker.weights.hub import Hub
 from support.diffusion import build_task, losses, train
 from support.pipelines import in_scaled_fp8, original_unet, save_tensors, tiny_pipeline
 

@@ -9,7 +9,7 @@ import torch
 
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Dataset
-from stoker_worker.models.encoder import Encoder
+from stoker_worker.diffusion.encoder import Encoder
 from support.commands import stoker
 from support.cures import changed, delete, write
 from support.encode_faults import before

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from stoker_api.protocol import BadInput, ExitCode
-from stoker_worker import ownership
 from stoker_worker.dataset import Dataset
-from stoker_worker.encode.verify import problems
-from stoker_worker.models.encoder import Encoder
+from stoker_worker.dataset.verify import problems
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.runtime import ownership
 from stoker_worker.storage import LocalStore
 from support import encode_faults as faults
 from support.checks import wait_for

@@ -20,7 +20,7 @@ from PIL import ExifTags, Image
 from stoker_worker.media import geometry, source_file
 from stoker_worker.media.decode import decode
 from stoker_worker.media.pool import DecoderDied, DecoderPool
-from stoker_worker.media.recipe import Framing, Skipped, Unusable
+from stoker_worker.media.request import Framing, Skipped, Unusable
 from stoker_worker.media.source_file import SourceFile
 from support.checks import wait_for
 from support.encoding import ffmpeg, frame_numbers, picture, write_video

@@ -12,7 +12,7 @@ from PIL import ImageOps
 from stoker_api import manifests
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Dataset
-from stoker_worker.encode import batches
+from stoker_worker.encode.execute import device_queue
 from support.checks import relative_error
 from support.encoding import (
     assert_photos_encoded,
@@ -217,7 +217,7 @@ def test_batches_in_flight_on_a_gpu_reach_their_own_rows(
 
 @pytest.mark.gpu
 def test_clips_that_go_alone_on_a_gpu(wan, tmp_path, monkeypatch):
-    monkeypatch.setitem(batches._BATCH_PIXELS, "cuda", 1)
+    monkeypatch.setitem(device_queue._BATCH_PIXELS, "cuda", 1)
     clips = [write_video(tmp_path / f"in/{n}.mp4", 5, seed=n) for n in range(4)]
     source = {"path": tmp_path / "in", "caption": {"fileName": True}}
     options = {"video": {"frames": 5}}

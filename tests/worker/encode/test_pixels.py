@@ -7,7 +7,7 @@ import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
-from stoker_worker.media.recipe import Unusable
+from stoker_worker.media.request import Unusable
 from support.encoding import ffmpeg, picture
 from support.inputs import real_input
 from support.media import (

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker_worker.encode.ledger import Ledger
-from stoker_worker.encode.plan import shard_sizes
-from stoker_worker.encode.sample import Sample
-from stoker_worker.process import Process
+from stoker_worker.encode.plan.plan import shard_sizes
+from stoker_worker.runtime.process import Process
+from stoker_worker.sources.sample import Sample
 from stoker_worker.storage import LocalStore
 from support import encode_faults as faults
 from support.encoding import encode, job_spec, write_photos

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from stoker_worker.models.encoder import Encoder
+from stoker_worker.diffusion.encoder import Encoder
 from support.encode_faults import before
 from support.encoding import encode, job_spec, read_report, read_rows
 from support.media import read_clock, write_clock

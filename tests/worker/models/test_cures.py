@@ -10,8 +10,8 @@ import torch
 
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.models.encoder import Encoder
-from stoker_worker.models.hub import Hub
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.weights.hub import Hub
 from support.pipelines import pictures, save_pipeline, save_tensors, tiny_pipeline
 
 APART = {"family": "pixart", "vae": "{pixart}/vae", "textEncoder": "{pixart}/text_encoder"}

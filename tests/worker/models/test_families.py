@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 
 from stoker_api.encoder import EncoderSpec
-from stoker_worker.models import wan
-from stoker_worker.models.encoder import Encoder
-from stoker_worker.models.hub import Hub
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.families import wan
+from stoker_worker.weights.hub import Hub
 from support.checks import relative_error
 from support.pipelines import FAMILIES, pictures, save_pipeline, tiny_pipeline
 
@@ -77,7 +77,7 @@ def test_wan_conditioning_matches_the_pipeline(kind, conditioning, tmp_path):
 
     found = {name: batch[0] for name, batch in encoder.encode_pixels(pixels).items()}
 
-    assert encoder.parts.conditioning == conditioning
+    assert encoder.components.conditioning == conditioning
     assert {k: v.shape for k, v in found.items()} == encoder.pixel_shapes(9, 32, 48)
     frames = [Image.fromarray(frame.numpy()) for frame in pixels[0]]
     clip = pipeline.video_processor.preprocess_video(frames)

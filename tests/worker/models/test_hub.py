@@ -13,11 +13,11 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from stoker_api.protocol import BadInput, Interrupted
-from stoker_worker.models import hub as hub_module
-from stoker_worker.models import hub_cache
-from stoker_worker.models.hub import Hub
-from stoker_worker.process import Process
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
+from stoker_worker.weights import hub as hub_module
+from stoker_worker.weights import hub_cache
+from stoker_worker.weights.hub import Hub
 
 FIRST, SECOND = "1" * 40, "2" * 40
 FILES = {

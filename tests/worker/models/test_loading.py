@@ -7,8 +7,13 @@ from safetensors.torch import load_file, save_file
 from transformers import T5Config, T5EncoderModel
 
 from stoker_api.protocol import BadInput
-from stoker_worker.models.hub import Hub
-from stoker_worker.models.loading import load_pretrained, load_tensors, load_tokenizer, read_tensors
+from stoker_worker.weights.hub import Hub
+from stoker_worker.weights.loading import (
+    load_pretrained,
+    load_tensors,
+    load_tokenizer,
+    read_tensors,
+)
 
 MODELS = {
     "diffusers": lambda: AutoencoderKL(block_out_channels=[32]),

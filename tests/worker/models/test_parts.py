@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.models import vae
-from stoker_worker.models.encoder import Encoder
-from stoker_worker.models.hub import Hub
+from stoker_worker.autoencoders import vae
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.weights.hub import Hub
 from support.checks import relative_error
 from support.inputs import real_model
 from support.pipelines import (
@@ -64,7 +64,7 @@ def test_wans_original_files_are_the_same_model_as_its_pipeline(folders, tmp_pat
     assert torch.equal(from_files.decode(latent), from_pipeline.decode(latent))
     described = from_files.describe()
     assert described["normalisation"] == from_pipeline.describe()["normalisation"]
-    for field, part in from_pipeline.parts.by_field.items():
+    for field, part in from_pipeline.components.by_field.items():
         assert part.matches(described["parts"][field])
 
 
@@ -155,10 +155,10 @@ def test_an_fp8_files_scales_are_applied(field, layout, folders, tmp_path):
     )
 
     assert_same_tensors(scaled, plain)
-    assert plain.parts.by_field[field].matches(scaled.describe()["parts"][field])
+    assert plain.components.by_field[field].matches(scaled.describe()["parts"][field])
     # Rows that were encoded without the scales are redone, and no others.
     for encoder, keeps_its_key in [(scaled, False), (plain, True)]:
-        part = encoder.parts.by_field[field]
+        part = encoder.components.by_field[field]
         assert (part.identity == (part.digest, part.config)) == keeps_its_key
 
 
@@ -230,7 +230,7 @@ def test_weights_match_across_precisions_but_not_across_models(folders, tmp_path
     tiny_pipeline("pixart").to(torch.bfloat16).save_pretrained(tmp_path)
     described = encoder_of(path=folders["pixart"]).describe()["parts"]
     for folder, same in [(str(tmp_path), True), (folders["other"], False)]:
-        for field, part in encoder_of(path=folder).parts.by_field.items():
+        for field, part in encoder_of(path=folder).components.by_field.items():
             assert part.matches(described[field]) == same
 
 
@@ -238,7 +238,7 @@ def test_planning_imports_no_model_library(folders):
     script = f"""
 import sys
 from stoker_api.encoder import EncoderSpec
-from stoker_worker.models.encoder import Encoder, Hub
+from stoker_worker.diffusion.encoder import Encoder, Hub
 encoder = Encoder(EncoderSpec(path={folders["wan"]!r}), Hub())
 assert encoder.pixel_key and encoder.text_key and encoder.pixel_shapes(81, 480, 832)
 assert not {{"diffusers", "transformers"}} & set(sys.modules)

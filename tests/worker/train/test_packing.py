@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from stoker_worker.train.seq2seq import bart, t5
-from stoker_worker.train.seq2seq.padded import StockModel
+from stoker_worker.train.tasks.seq2seq import bart, t5
+from stoker_worker.train.tasks.seq2seq.padded import StockModel
 from support.seq2seq import save_model
 
 CPU = torch.device("cpu")

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from stoker_api import manifests
 from stoker_api.base import API_VERSION
 from stoker_api.train import Training
+from stoker_worker.distributed.group import nccl_transports
 from stoker_worker.train import kernels, sparse_relu
-from stoker_worker.train.batches import Order, deal
-from stoker_worker.train.group import nccl_transports
+from stoker_worker.train.batches import SampleOrder, deal
 from stoker_worker.train.optim import learning_rate
-from stoker_worker.train.seq2seq import t5_greedy
-from stoker_worker.train.seq2seq.splitting import Prices, cheapest_split
+from stoker_worker.train.tasks.seq2seq import t5_greedy
+from stoker_worker.train.tasks.seq2seq.splitting import Prices, cheapest_split
 from support.inputs import real_model
 from support.seq2seq import load
 
@@ -32,16 +32,16 @@ def every_way_to_cut(count):
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**31 - 1), st.integers(0, 3))
 def test_an_epoch_has_every_sample_once(size, batch, seed, epoch):
-    order = Order(size, batch, seed)
+    order = SampleOrder(size, batch, seed)
     first = epoch * order.steps_per_epoch + 1
     steps = [order.samples(step) for step in range(first, first + order.steps_per_epoch)]
     assert sorted(sample for step in steps for sample in step) == list(range(size))
     assert all(len(step) == batch for step in steps[:-1])
-    assert Order(size, batch, seed).samples(first + len(steps) - 1) == steps[-1]
+    assert SampleOrder(size, batch, seed).samples(first + len(steps) - 1) == steps[-1]
 
 
 def test_the_order_never_changes_between_releases():
-    order = Order(10, 5, seed=0)
+    order = SampleOrder(10, 5, seed=0)
     assert [order.samples(1), order.samples(3)] == [[1, 3, 0, 7, 9], [0, 9, 4, 8, 5]]
 
 

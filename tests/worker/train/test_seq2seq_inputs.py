@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from stoker_api.protocol import BadInput
 from stoker_api.train import TrainJobSpec
-from stoker_worker.models.hub import Hub
-from stoker_worker.process import Process
+from stoker_worker.distributed.group import Group
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
-from stoker_worker.train.group import Group
-from stoker_worker.train.seq2seq.task import Seq2SeqTask
 from stoker_worker.train.task import Context, MicroBatch
+from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
+from stoker_worker.weights.hub import Hub
 from support.pipelines import save_tensors
 from support.seq2seq import Job, load, save_model, save_pairs, tokenize
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from stoker_api.protocol import ExitCode
-from stoker_worker.train.batches import Order
+from stoker_worker.train.batches import SampleOrder
 from support import train_faults as faults
 from support.inputs import real_input, real_model
 from support.seq2seq import Job, figures_of, load, plain_loop
@@ -16,7 +16,7 @@ from support.seq2seq import Job, figures_of, load, plain_loop
 
 def expected_figures(job, make_optimizer=None, smoothing=0.0, batch_size=8):
     model, tokenizer = load(job.model)
-    order, steps = Order(len(job.pairs), batch_size, seed=0), job.steps()
+    order, steps = SampleOrder(len(job.pairs), batch_size, seed=0), job.steps()
     batches = [[job.pairs[index] for index in order.samples(line["step"])] for line in steps]
     optimizer = (make_optimizer or partial(torch.optim.AdamW, weight_decay=0))(model.parameters())
     rates = [line["learningRate"] for line in steps]

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from stoker_api.protocol import BadInput
 from stoker_worker.storage import Buffer, Store
 
-Outcome = Literal["encoded", "skipped", "failed"]
+SampleOutcome = Literal["encoded", "skipped", "failed"]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,7 +67,7 @@ class Record:
     id: str
     stamp: str  # of all that decides the outcome, as far as a listing shows it
     job: str  # the uid of the job that last worked on it
-    outcome: Outcome = "encoded"
+    outcome: SampleOutcome = "encoded"
     file: str = ""  # for a skipped or failed sample: the file at fault, and why
     reason: str = ""
     text: str = ""  # the key of the caption and the weights that made the text tensors

@@ -18,7 +18,7 @@ LATENT = "vae_latent"
 TEXT = "text_embedding"
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor as it is stored: little-endian, in C order."""
 
     data: Buffer
@@ -26,7 +26,7 @@ class Tensor(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, tensor: "torch.Tensor") -> "Tensor":
+    def of(cls, tensor: "torch.Tensor") -> "StoredTensor":
         import torch
 
         data = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
@@ -39,8 +39,8 @@ class Tensor(NamedTuple):
         return flat.view(getattr(torch, self.dtype)).view(self.shape)
 
 
-Tensors = dict[str, Tensor]
-_ABSENT = Tensor(b"", (), "")  # FastVideo's loader raises on a null
+StoredTensors = dict[str, StoredTensor]
+_ABSENT = StoredTensor(b"", (), "")  # FastVideo's loader raises on a null
 _FASTVIDEO_TENSORS = (LATENT, TEXT, "clip_feature", "first_frame_latent", "pil_image")
 _TENSOR_TYPES = {"bytes": pa.binary(), "shape": pa.list_(pa.int64()), "dtype": pa.string()}
 _FASTVIDEO_COLUMNS = {
@@ -71,7 +71,7 @@ class Content(NamedTuple):
     file: str
     caption: str
     row: Row
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, StoredTensor]
 
 
 def write_rows(contents: list[Content]) -> memoryview:
@@ -154,7 +154,7 @@ def sample_ids(store: Store, key: str) -> list[str]:
 class StoredRow(NamedTuple):
     id: str
     caption: str
-    tensors: Tensors
+    tensors: StoredTensors
 
 
 class RowReader:
@@ -172,7 +172,7 @@ class RowReader:
         values = {name: table[name][0] for name in table.column_names}
         names = (name.removesuffix("_bytes") for name in values if name.endswith("_bytes"))
         tensors = {
-            name: Tensor(
+            name: StoredTensor(
                 memoryview(values[f"{name}_bytes"].as_buffer()),
                 tuple(values[f"{name}_shape"].as_py()),
                 dtype,

@@ -1,6 +1,7 @@
 """Reading a complete dataset, as training does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +9,7 @@ from stoker_api.protocol import BadInput
 from stoker_worker.dataset.descriptor import DESCRIPTOR, UNNAMED, data_key, read_descriptor
 from stoker_worker.dataset.index import Part, Row, read_index
 from stoker_worker.dataset.parquet import DamagedFile, RowReader, StoredRow
+from stoker_worker.media.request import Framing, Request, Timing
 from stoker_worker.storage import open_store
 
 if TYPE_CHECKING:
@@ -119,6 +121,16 @@ class Dataset:
             "(from cropped video of over 8 bits, or photos that are not sRGB), clips in slow "
             "motion, or pairs out of step. Run its EncodeJob again, which redoes only such rows."
         )
+
+    def request_like(self, location: str, row: Row) -> Request:
+        """Asks a decoder for a file's first row again."""
+        recipe = self.descriptor.recipe
+        framing = Framing(size=(row.width, row.height), stretch=recipe["size"]["stretch"])
+        timing = None
+        if recipe["video"]:
+            timing = replace(Timing(**recipe["video"]), lengths=(row.frames,), max_chunks=1)
+        max_pixels = 2 * row.source[0] * row.source[1] + 2**24
+        return Request(location, framing, timing, max_pixels)
 
     def _changed(self, key: str) -> BadInput:
         return BadInput(

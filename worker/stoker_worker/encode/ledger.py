@@ -15,8 +15,8 @@ from contextlib import suppress
 from itertools import accumulate, islice
 
 from stoker_worker.dataset.index import Part, Record
-from stoker_worker.encode.sample import Sample
-from stoker_worker.process import Process
+from stoker_worker.runtime.process import Process
+from stoker_worker.sources.sample import Sample
 from stoker_worker.storage import STATE_FOLDER, Store
 
 PLANS = f"{STATE_FOLDER}/plans"

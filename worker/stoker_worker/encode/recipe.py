@@ -9,10 +9,9 @@ from stoker_api.encode import EncodeJobSpec, Size
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.descriptor import UNNAMED
 from stoker_worker.dataset.index import Media, key_of
-from stoker_worker.encode.files import locate
-from stoker_worker.encode.sample import Sample
-from stoker_worker.media.recipe import Framing, Request, Timing
-from stoker_worker.models.encoder import Encoder
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.media.request import Framing, Request, Timing
+from stoker_worker.sources.sample import Sample
 from stoker_worker.storage import Store
 
 # Raise this when the same file would decode to other pixels: datasets are then encoded again.
@@ -30,6 +29,7 @@ _ASSUMED_CHUNKS = 16
 class Recipe:
     def __init__(self, spec: EncodeJobSpec, encoder: Encoder) -> None:
         self.spec, self._encoder = spec, encoder
+        self.source, self.takes_video = spec.source, encoder.geometry.video
         # Sorted, since the API server does not keep a manifest's order.
         self.streams = sorted(spec.source.streams or [UNNAMED])
         self.framing = _framing(spec.size, encoder)
@@ -89,7 +89,7 @@ class Recipe:
         """For each stream, as if it were the only one."""
         limit = self.spec.decoding.max_pixels
         return {
-            stream: Request(locate(source, file.path), self.framing, self.timing, limit, sample.id)
+            stream: Request(source.resolve(file.path), self.framing, self.timing, limit, sample.id)
             for stream, file in zip(self.streams, sample.files, strict=True)
         }
 

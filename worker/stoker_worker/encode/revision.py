@@ -5,17 +5,15 @@ only some files. A decoder marks the cuts that they alter, so the others keep th
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import Any
 
 from stoker_worker.dataset.index import Media, Record, Row
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.sample import SourcePath, ask_decoder, printable
 from stoker_worker.media.alterations import NEW_IN_REVISION_2
 from stoker_worker.media.pool import DecoderPool
-from stoker_worker.media.recipe import Cut, Framing, Request, Timing
+from stoker_worker.media.request import Cut, Request
+from stoker_worker.sources.sample import SourcePath, ask_decoder, printable
 
 _placement = attrgetter("chunk", "crop", "flip", "width", "height", "frames", "padded", "box")
 
@@ -54,16 +52,3 @@ def revised(rows: Sequence[Row | Cut]) -> str:
     first revision decoded rightly keeps its digest, and the runs that pin it can resume."""
     marks = [[row.picks, *sorted(NEW_IN_REVISION_2.intersection(row.alterations))] for row in rows]
     return "".join(f" {mark}" for each in marks for mark in each if mark)
-
-
-def wrong_before_revision_2(cuts: list[Cut]) -> bool:
-    return any(NEW_IN_REVISION_2.intersection(cut.alterations) for cut in cuts)
-
-
-def request_like(location: str, recipe: dict[str, Any], row: Row) -> Request:
-    """For a file's first row alone, under a descriptor's recipe."""
-    framing = Framing(size=(row.width, row.height), stretch=recipe["size"]["stretch"])
-    timing = None
-    if recipe["video"]:
-        timing = replace(Timing(**recipe["video"]), lengths=(row.frames,), max_chunks=1)
-    return Request(location, framing, timing, max_pixels=2 * row.source[0] * row.source[1] + 2**24)

@@ -12,23 +12,23 @@ from stoker_api.encode import EncodeJobSpec
 from stoker_api.protocol import BadInput, Phase
 from stoker_worker.dataset.descriptor import REPORT, read_descriptor
 from stoker_worker.dataset.index import Part
-from stoker_worker.encode.batches import DeviceQueue
-from stoker_worker.encode.inventory import Inventory
+from stoker_worker.dataset.overview import describe_ignored
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode.execute.device_queue import DeviceQueue
+from stoker_worker.encode.execute.worker import Worker
 from stoker_worker.encode.ledger import Ledger, plan_key
-from stoker_worker.encode.overview import describe_ignored
-from stoker_worker.encode.plan import Plan, shard_sizes
-from stoker_worker.encode.progress import Progress
-from stoker_worker.encode.publish import Publisher, fence_earlier_runs
+from stoker_worker.encode.plan.inventory import Inventory
+from stoker_worker.encode.plan.plan import Plan, shard_sizes
+from stoker_worker.encode.plan.suspects import Suspects
+from stoker_worker.encode.publish.progress import ShardWatcher
+from stoker_worker.encode.publish.publish import Publisher, fence_earlier_runs
+from stoker_worker.encode.publish.summary import Summary
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.encode.source import open_source
-from stoker_worker.encode.summary import Summary
-from stoker_worker.encode.suspects import Suspects
-from stoker_worker.encode.worker import Worker
-from stoker_worker.models.encoder import Encoder
-from stoker_worker.models.hub import Hub
-from stoker_worker.ownership import Ownership
-from stoker_worker.process import Process
+from stoker_worker.runtime.ownership import Ownership
+from stoker_worker.runtime.process import Process
+from stoker_worker.sources.scan import open_source
 from stoker_worker.storage import open_store
+from stoker_worker.weights.hub import Hub
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Rank:
 
     def lead(self, ownership: Ownership) -> None:
         plan, ledger = self._plan(ownership)
-        with Progress(plan, ledger, self._process) as progress:
+        with ShardWatcher(plan, ledger, self._process) as progress:
             self._work(ledger)
             if not progress.collect_all():
                 ownership.check()

@@ -7,7 +7,7 @@ from stoker_worker.media import geometry, image, windows
 from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.pairing import PairedMovie, seconds_of
 from stoker_worker.media.pixels import new_pixel_file
-from stoker_worker.media.recipe import (
+from stoker_worker.media.request import (
     IMAGE_SUFFIXES,
     NO_VIDEO,
     Cut,

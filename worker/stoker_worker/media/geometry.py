@@ -3,7 +3,7 @@
 import math
 import random
 
-from stoker_worker.media.recipe import Box, Cut, Framing, Skipped, Unusable
+from stoker_worker.media.request import Box, Cut, Framing, Skipped, Unusable
 
 _MAX_ASPECT = 4.0  # a panorama is cropped to this
 

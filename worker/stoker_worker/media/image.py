@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from stoker_worker.media import geometry
 from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.colour import Colours
-from stoker_worker.media.recipe import Cut, Request, suffix_of
+from stoker_worker.media.request import Cut, Request, suffix_of
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.media.windows import Frame
 

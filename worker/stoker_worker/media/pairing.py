@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stoker_worker.media.alterations import Alteration
-from stoker_worker.media.recipe import Cut, Pairing, Unusable
+from stoker_worker.media.request import Cut, Pairing, Unusable
 from stoker_worker.media.windows import Frame, Movie, TimelineWrong, frames_at
 
 

@@ -8,7 +8,7 @@ import os
 import tempfile
 from typing import TYPE_CHECKING, BinaryIO
 
-from stoker_worker.media.recipe import Cut
+from stoker_worker.media.request import Cut
 
 if TYPE_CHECKING:
     import numpy as np

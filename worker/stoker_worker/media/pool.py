@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from stoker_worker.media.pixels import map_pixels
-from stoker_worker.media.recipe import Cut, Digest, Request, Survey, Unusable
+from stoker_worker.media.request import Cut, Digest, Request, Survey, Unusable
 
 # Codecs leak, so a decoder is replaced after this many files.
 _FILES_PER_PROCESS = 2000

@@ -10,7 +10,7 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from stoker_worker.media.decode import decode, measure, probe, survey
-from stoker_worker.media.recipe import Unusable
+from stoker_worker.media.request import Unusable
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.storage import open_file
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from stoker_worker.media.recipe import Digest
+from stoker_worker.media.request import Digest
 
 BLOCK_BYTES = 2**20
 _WHOLE_BLOCKS = 8  # a file up to this size is read and hashed whole

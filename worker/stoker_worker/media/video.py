@@ -13,7 +13,7 @@ from av.video.stream import VideoStream
 
 from stoker_worker.media import geometry
 from stoker_worker.media.alterations import Alteration
-from stoker_worker.media.recipe import Cut, Request, Unusable
+from stoker_worker.media.request import Cut, Request, Unusable
 from stoker_worker.media.source_file import SourceFile
 from stoker_worker.media.truncation import promised_size
 from stoker_worker.media.video_picture import Picture, Renderer, deinterlace

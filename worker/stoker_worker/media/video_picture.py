@@ -18,7 +18,7 @@ from PIL import Image
 from stoker_worker.media import geometry
 from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.colour import HDR_TRANSFERS, UNSPECIFIED, WIDE_PRIMARIES, over_white
-from stoker_worker.media.recipe import Cut, Framing
+from stoker_worker.media.request import Cut, Framing
 
 _HD_SIDE = 720
 _TILE = 256

@@ -10,7 +10,7 @@ from av.video.stream import VideoStream
 
 from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.colour import HDR_TRANSFERS, UNSPECIFIED
-from stoker_worker.media.recipe import Unusable
+from stoker_worker.media.request import Unusable
 from stoker_worker.media.video_picture import Picture
 
 # WebM keeps transparency beside the picture, and FFmpeg's own decoders pass it over.

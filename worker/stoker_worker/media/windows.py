@@ -11,7 +11,7 @@ import xxhash
 
 from stoker_worker.media.alterations import Alteration
 from stoker_worker.media.pixels import new_pixel_file
-from stoker_worker.media.recipe import MAX_CHUNKS, Cut, Skipped, Timing, Unusable
+from stoker_worker.media.request import MAX_CHUNKS, Cut, Skipped, Timing, Unusable
 
 _MAX_FRAMES = 5_000_000  # two days at 30 a second: past this, the timestamps are broken
 _RATE_FRAMES = 64

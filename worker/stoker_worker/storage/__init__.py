@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stoker_api.protocol import BadInput
-from stoker_worker.storage.base import Buffer, Entry, Store
+from stoker_worker.storage.base import Buffer, Entry, Store, is_absolute
 from stoker_worker.storage.local import LocalStore
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Entry",
     "LocalStore",
     "Store",
+    "is_absolute",
     "open_file",
     "open_store",
     "writing_output",

@@ -9,6 +9,10 @@ Buffer = bytes | bytearray | memoryview
 _CHUNK_BYTES = 16 * 2**20
 
 
+def is_absolute(path: str) -> bool:
+    return path.startswith(("/", "s3://"))
+
+
 class Entry(NamedTuple):
     key: str
     size: int
@@ -27,6 +31,10 @@ class Store(ABC):
     def locate(self, key: str) -> str:
         """A key's full path or URL, which `open_store` and `open_file` take."""
         return f"{self.url.rstrip('/')}/{key}" if key else self.url
+
+    def resolve(self, path: str) -> str:
+        """As `locate`, for a path that a user wrote, which may name a file elsewhere."""
+        return path if is_absolute(path) else self.locate(path)
 
     @abstractmethod
     def child(self, prefix: str) -> "Store": ...

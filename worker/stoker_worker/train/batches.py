@@ -26,7 +26,7 @@ def shuffled(size: int, *key: int | str) -> np.ndarray:
     return np.random.PCG64(keyed_seed(*key)).random_raw(size).argsort(kind="stable")
 
 
-class Order:
+class SampleOrder:
     """Step k's samples, from the seed alone. Steps count from 1, and epochs from 0."""
 
     def __init__(self, size: int, batch_size: int, seed: int) -> None:
@@ -84,7 +84,7 @@ class StepPlan(NamedTuple):
 class Feeder:
     """Plans this rank's coming steps, and loads their inputs ahead of the device."""
 
-    def __init__(self, task: Task, order: Order, last_step: int) -> None:
+    def __init__(self, task: Task, order: SampleOrder, last_step: int) -> None:
         self._task, self._order, self._last_step = task, order, last_step
         self._pool = ThreadPoolExecutor(_LOADER_THREADS, "loader", task.context.use_device)
         self._ahead: deque[StepPlan] = deque()

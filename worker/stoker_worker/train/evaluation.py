@@ -10,12 +10,12 @@ from functools import partial
 
 import torch
 
-from stoker_worker.device import is_out_of_memory
+from stoker_worker.distributed.group import PeerOutOfMemory
+from stoker_worker.runtime.device import is_out_of_memory
 from stoker_worker.train import memory
-from stoker_worker.train.group import PeerOutOfMemory
-from stoker_worker.train.history import History
 from stoker_worker.train.step import Stepper
 from stoker_worker.train.task import Scores, Task
+from stoker_worker.train.trackers.history import History
 
 log = logging.getLogger(__name__)
 

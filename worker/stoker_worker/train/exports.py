@@ -11,7 +11,7 @@ import xxhash
 
 from stoker_api.protocol import BadInput
 from stoker_worker.storage import STATE_FOLDER, Store
-from stoker_worker.train.checkpoint import Manifest
+from stoker_worker.train.checkpoint.format import Manifest
 
 _MARK = "stoker.json"
 

@@ -6,15 +6,15 @@ import time
 from stoker_api.protocol import Interrupted, Phase
 from stoker_api.train import Checkpoint, Evaluation
 from stoker_worker.train import memory
-from stoker_worker.train.checkpoint import Manifest
+from stoker_worker.train.checkpoint.format import Manifest
+from stoker_worker.train.checkpoint.resume import resume
+from stoker_worker.train.checkpoint.saving import Leader, Saver
 from stoker_worker.train.evaluation import Judge, evaluate, sample
-from stoker_worker.train.history import History
 from stoker_worker.train.output import RunOutput
-from stoker_worker.train.resume import resume
-from stoker_worker.train.saving import Leader, Saver
 from stoker_worker.train.settings import Settings
 from stoker_worker.train.step import Stepper, StepResult, Votes
 from stoker_worker.train.task import Task
+from stoker_worker.train.trackers.history import History
 
 log = logging.getLogger(__name__)
 

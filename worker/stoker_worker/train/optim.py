@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from stoker_api.train import Schedule, Training
-from stoker_worker.train.parallel import local, local_span
+from stoker_worker.distributed.parallel import local, local_span
 
 
 def learning_rate(training: Training, schedule: Schedule, step: int, total: int) -> float:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from stoker_api.protocol import BadInput
-from stoker_worker.ownership import Ownership
+from stoker_worker.runtime.ownership import Ownership
 from stoker_worker.storage import STATE_FOLDER, writing_output
-from stoker_worker.train import checkpoint, history
-from stoker_worker.train.checkpoint import Checkpoints, Damaged, step_name
+from stoker_worker.train.checkpoint import format as checkpoint
+from stoker_worker.train.checkpoint.format import Checkpoints, Damaged, step_name
 from stoker_worker.train.evaluation import Judge, ranking
 from stoker_worker.train.exports import Export, not_stokers
-from stoker_worker.train.history import Losses
 from stoker_worker.train.samples import forget_samples_after
 from stoker_worker.train.task import Task
+from stoker_worker.train.trackers import history
+from stoker_worker.train.trackers.history import Losses
 
 log = logging.getLogger(__name__)
 

@@ -8,17 +8,17 @@ import xxhash
 
 from stoker_api.protocol import BadInput, Interrupted, Phase
 from stoker_api.train import TrainJobSpec
-from stoker_worker.device import is_out_of_memory
-from stoker_worker.models.hub import Hub
-from stoker_worker.ownership import Ownership
-from stoker_worker.process import Process
+from stoker_worker.distributed.group import Group
+from stoker_worker.runtime.device import is_out_of_memory
+from stoker_worker.runtime.ownership import Ownership
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
 from stoker_worker.train import memory
-from stoker_worker.train.group import Group
+from stoker_worker.train.checkpoint.saving import explain_full_disk
 from stoker_worker.train.loop import Loop
 from stoker_worker.train.output import RunOutput
-from stoker_worker.train.saving import explain_full_disk
 from stoker_worker.train.task import Context, Task
+from stoker_worker.weights.hub import Hub
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +97,9 @@ def _weights_hash(task: Task) -> str:
 
 def _build_task(context: Context) -> Task:
     if context.spec.seq2seq:
-        from stoker_worker.train.seq2seq.task import Seq2SeqTask
+        from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
 
         return Seq2SeqTask(context)
-    from stoker_worker.train.diffusion.task import DiffusionTask
+    from stoker_worker.train.tasks.diffusion.task import DiffusionTask
 
     return DiffusionTask(context)

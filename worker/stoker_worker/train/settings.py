@@ -4,10 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 from stoker_api.protocol import BadInput
-from stoker_worker.train.checkpoint import Manifest
-from stoker_worker.train.history import Losses
+from stoker_worker.train.checkpoint.format import Manifest
 from stoker_worker.train.optim import learning_rate
 from stoker_worker.train.task import Task
+from stoker_worker.train.trackers.history import Losses
 
 _LENGTH = "training.steps"
 _RATE = "training.learningRate"

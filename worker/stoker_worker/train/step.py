@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from stoker_api.protocol import BadInput
-from stoker_worker.device import is_out_of_memory
+from stoker_worker.distributed.parallel import Parameters, shard
+from stoker_worker.runtime.device import is_out_of_memory
 from stoker_worker.train import memory
-from stoker_worker.train.batches import Feeder, Order, StepPlan, keyed_seed
+from stoker_worker.train.batches import Feeder, SampleOrder, StepPlan, keyed_seed
 from stoker_worker.train.optim import OPTIMIZERS, MovingAverage, learning_rate
-from stoker_worker.train.parallel import Parameters
 from stoker_worker.train.task import MicroBatch, Task
 
 
@@ -36,11 +36,14 @@ class Stepper:
     def __init__(self, task: Task) -> None:
         self._task, self._context = task, task.context
         self._training = training = task.context.spec.training
-        self.order = Order(task.size, training.global_batch_size, training.seed)
+        self.order = SampleOrder(task.size, training.global_batch_size, training.seed)
         epoch = self.order.steps_per_epoch
         asked = training.steps or (training.epochs or 0) * epoch
         self.total = asked or max(epoch, task.least_default_steps)
-        self.parameters = Parameters(task)
+        context, device = task.context, task.context.process.device
+        if context.sharded:
+            shard(task.model, task.blocks(), context.group, device, context.dtype)
+        self.parameters = Parameters(task.model, context.group, device)
         self.average = MovingAverage(self.parameters.named, training.ema_decay)
         self.budget = task.initial_budget
         self._optimizer = OPTIMIZERS[training.optimizer](self.parameters.named, training)

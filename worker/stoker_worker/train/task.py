@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from stoker_api.train import Schedule, TrainJobSpec
-from stoker_worker.device import compute_dtype
-from stoker_worker.models.hub import Hub
-from stoker_worker.process import Process
+from stoker_worker.distributed.group import Group
+from stoker_worker.runtime.device import compute_dtype
+from stoker_worker.runtime.process import Process
 from stoker_worker.storage import Store
-from stoker_worker.train.group import Group
+from stoker_worker.weights.hub import Hub
 
 Scores = dict[str, float]
 

@@ -1,0 +1,1 @@
+"""VAEs: pixels to latents and back."""

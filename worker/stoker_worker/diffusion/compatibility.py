@@ -1,0 +1,132 @@
+"""Refuses a dataset and a model that do not go together, before any training."""
+
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset.index import Row
+from stoker_worker.diffusion.starting_model import StartingModel
+from stoker_worker.diffusion.training_set import TrainingSet
+from stoker_worker.families import wan
+from stoker_worker.weights.network import sketch, sketches_agree
+
+_PART_NAMES = {"vae": "VAE", "textEncoder": "text encoder", "textEncoder2": "second text encoder"}
+# Where a whole Stable Diffusion checkpoint keeps its own encoders.
+_INSIDE_CHECKPOINT = {
+    "first_stage_model.": "vae",
+    "cond_stage_model.transformer.": "textEncoder",
+    "conditioner.embedders.0.transformer.": "textEncoder",
+}
+_TEXT_WIDTHS = ("caption_channels", "text_dim", "joint_attention_dim", "cross_attention_dim")
+_ENCODE_AGAIN = "Encode it again, with this model's pipeline as model.path."
+_SAVE_AS_PIPELINE = (
+    "Save the file as a pipeline, with diffusers' from_single_file and save_pretrained. Then "
+    "encode with that folder, and train it."
+)
+
+
+def require_compatible(base: StartingModel, sources: list[TrainingSet]) -> None:
+    _require_inputs(base, sources[0])  # first, since no encoding cures some of its faults
+    for source in sources:
+        if source.model["family"] != base.family.name:
+            raise _mismatch(source, f"for {source.model['family']}", base, f"is {base.family.name}")
+        _require_same_encoders(base, source)
+        _require_conditioning(base, source)
+
+
+def is_conditioned(base: StartingModel) -> bool:
+    return base.family.is_video and base.config["in_channels"] != base.encoder.geometry.channels
+
+
+def _require_same_encoders(base: StartingModel, source: TrainingSet) -> None:
+    described = source.model["parts"]
+
+    def refuse(field: str, ours: str, cure: str) -> BadInput:
+        theirs = f"with the {_PART_NAMES[field]} {described[field]['name']}"
+        return _mismatch(source, theirs, base, f"uses other weights, in {ours}", cure)
+
+    for field, part in base.encoder.components.by_field.items():
+        if not part.matches(described[field]):
+            raise refuse(field, part.source.name, _encode_with(f"{field}: {part.source.location}"))
+    tensors = base.file.tensors if base.file else {}
+    for prefix, field in _INSIDE_CHECKPOINT.items():
+        own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        if own and not sketches_agree(sketch(own), described[field]["sketch"]):
+            cure = _encode_with(f"vae: {base.name}") if field == "vae" else _SAVE_AS_PIPELINE
+            raise refuse(field, f"its own {prefix}*", cure)
+
+
+def _require_conditioning(base: StartingModel, source: TrainingSet) -> None:
+    if not is_conditioned(base):
+        if source.is_paired:
+            raise BadInput(
+                "DatasetMismatch",
+                f"{base.name} takes no condition, so it cannot use the conditionStream of "
+                f"{source.name}. Remove that, or train one of Wan's I2V or Fun-InP models.",
+            )
+        return
+    if source.is_paired:
+        _require_like_pairs(source)
+        return
+    needed, held = wan.conditioning_of(base.config), source.model["conditioning"]
+    if len(wan.GIVEN_FRAMES[held]) < len(wan.GIVEN_FRAMES[needed]):
+        needs = f"needs model.conditioning: {needed}, or a conditionStream"
+        cure = _encode_with(f"conditioning: {needed}")
+        raise _mismatch(source, f"with conditioning: {held}", base, needs, cure)
+    if base.config["image_dim"] and "imageEncoder" not in source.model["parts"]:
+        cure = _encode_with("imageEncoder set to this model's CLIP")
+        raise _mismatch(source, "without model.imageEncoder", base, "needs CLIP's features", cure)
+
+
+def _require_like_pairs(source: TrainingSet) -> None:
+    """A condition lies beside its sample, latent for latent. A dataset may pair any two files."""
+    pairs = zip(source.examples, source.conditions or [], strict=True)
+    rows = ((each.id, each.variants[0].row, given.variants[0].row) for each, given in pairs)
+    if unlike := [(name, row, given) for name, row, given in rows if row.shape != given.shape]:
+        name, row, given = unlike[0]
+        raise BadInput(
+            "DatasetMismatch",
+            f"In {len(unlike)} samples of {source.name}, the conditionStream is not as long as the "
+            f"stream: {name} is {_length(row)}, but its condition is {_length(given)}. Give both "
+            "streams clips. To animate a still, encode only the clips, with model.conditioning: "
+            "firstFrame, and remove conditionStream.",
+        )
+
+
+def _length(row: Row) -> str:
+    return f"a clip of {row.frames} frames" if row.frames > 1 else "a still image"
+
+
+def _require_inputs(base: StartingModel, source: TrainingSet) -> None:
+    expected, config = dict(base.input_config(base.config)), base.config
+    latent = expected["in_channels"]
+    taken = {
+        **config,
+        "in_channels": (base.file and base.file.in_channels) or config["in_channels"],
+    }
+    # PixArt also predicts a variance. Flux's config leaves its output out if it equals its input.
+    predicts_these = (config["out_channels"] or config["in_channels"]) in (latent, 2 * latent)
+    if is_conditioned(base) and predicts_these:
+        expected["in_channels"] = 2 * latent + wan.MASK_CHANNELS
+    for key in ("in_channels", next(key for key in _TEXT_WIDTHS if key in expected)):
+        if taken[key] == expected[key]:
+            continue
+        theirs, ours = f"for {key} {expected[key]}", f"has {taken[key]}"
+        if base.weights is None:
+            raise _mismatch(source, theirs, base, ours, f"Remove {key} from diffusion.config.")
+        if key == "in_channels" and taken[key] > latent and predicts_these:
+            raise BadInput(
+                "ModelInvalid",
+                f"{base.name} takes {taken[key]} channels, of which a latent fills {latent}. It is "
+                "a model for inpainting, Fill, editing or control, whose other inputs Stoker "
+                "cannot make. Train the model that it was made from.",
+            )
+        raise _mismatch(source, theirs, base, ours)
+
+
+def _encode_with(setting: str) -> str:
+    return f"Encode it again, with model.{setting}."
+
+
+def _mismatch(
+    source: TrainingSet, theirs: str, base: StartingModel, ours: str, cure: str = _ENCODE_AGAIN
+) -> BadInput:
+    message = f"The dataset {source.name} was encoded {theirs}, but {base.name} {ours}. {cure}"
+    return BadInput("DatasetMismatch", message)

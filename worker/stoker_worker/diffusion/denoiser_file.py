@@ -1,0 +1,78 @@
+"""A denoiser published as one file, which may hold the rest of its pipeline too."""
+
+import re
+from typing import Any
+
+import torch
+
+from stoker_api.protocol import BadInput
+from stoker_worker.weights import Config, Tensors
+from stoker_worker.weights.conversion import converted
+from stoker_worker.weights.loading import read_tensors
+from stoker_worker.weights.location import ModelSource
+from stoker_worker.weights.quantisation import separate_scales
+
+_PREFIX = "model.diffusion_model."
+# Tensors that say, by being there, what a model was trained for.
+_SCHEDULER_MARKS: dict[str, Config] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+}
+_EDM_MARKS = ("edm_mean", "edm_std", "edm_vpred.sigma_max")
+# The encoders, an average of the weights, and tables that follow from the scheduler's config.
+_NOT_THE_DENOISER = re.compile(
+    r"(first_stage_model|vae|cond_stage_model|conditioner|text_encoders|model_ema|denoiser)\."
+    r"|(\w*alphas_cumprod\w*|betas|posterior_\w+|logvar|v_pred|ztsnr)$"
+)
+_INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")
+
+
+class DenoiserFile:
+    def __init__(self, source: ModelSource) -> None:
+        self._name = source.name
+        self.tensors = read_tensors(source.fetch_weights())
+        if mark := next((mark for mark in _EDM_MARKS if mark in self.tensors), None):
+            raise BadInput(
+                "ModelInvalid",
+                f"{self._name} holds {mark}, so it was trained with EDM's noise levels, which "
+                "Stoker cannot train for.",
+            )
+        keys = [key for key in self.tensors if not _NOT_THE_DENOISER.match(key)]
+        own = {key for key in keys if key.startswith(_PREFIX)} or set(keys)
+        self.unknown = [key for key in keys if key not in own]  # beside the denoiser
+        tensors = {key.removeprefix(_PREFIX): self.tensors[key] for key in keys if key in own}
+        self._stored = separate_scales(tensors, self._name)
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self._stored.scales)
+
+    @property
+    def scheduler_entries(self) -> Config:
+        marks = (entries for mark, entries in _SCHEDULER_MARKS.items() if mark in self.tensors)
+        return {name: value for entries in marks for name, value in entries.items()}
+
+    @property
+    def in_channels(self) -> int | None:
+        """Of an image model."""
+        weights = (self._stored.weights.get(f"{layer}.weight") for layer in _INPUT_LAYERS)
+        return next((each.shape[1] for each in weights if each is not None), None)
+
+    def weights_for(self, model: Any, config: Config, dtype: torch.dtype) -> Tensors:
+        """Under the model's names. Those that were scaled are in `dtype`."""
+        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+        tensors, class_name = self._stored.scaled(dtype), type(model).__name__
+        layout = SINGLE_FILE_LOADABLE_CLASSES.get(class_name)
+        if layout is None or tensors.keys() >= model.state_dict().keys():
+            return tensors
+
+        def convert(tensors: Tensors) -> Tensors:
+            prefixed = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+            return layout["checkpoint_mapping_fn"](checkpoint=prefixed, config=config)
+
+        try:
+            return converted(tensors, convert)
+        except (KeyError, IndexError, ValueError, RuntimeError) as error:
+            message = f"{self._name} is not a checkpoint of {class_name} ({error!r})."
+            raise BadInput("ModelInvalid", message) from error

@@ -1,0 +1,65 @@
+"""An encoded dataset, as a job's `diffusion.datasets` names it."""
+
+import logging
+import time
+from contextlib import suppress
+from functools import cache
+
+from stoker_api import diffusion as api
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset import Dataset
+from stoker_worker.dataset.descriptor import DESCRIPTOR, read_descriptor
+
+log = logging.getLogger(__name__)
+
+_CHANGE_CHECK_SECONDS = 10
+
+
+class TrainingSet:
+    """One entry of `diffusion.datasets`."""
+
+    def __init__(self, spec: api.Dataset) -> None:
+        assert spec.path, "the operator puts a path in place of encodeJob"
+        self.spec, self.name = spec, spec.path
+        self.dataset = Dataset(spec.path)
+        self.model = self.dataset.descriptor.model
+        self.examples = self.dataset.examples(spec.stream)
+        if not self.examples:
+            message = f"The dataset {self.name} has no samples. Its report.jsonl says why."
+            raise BadInput("DatasetEmpty", message)
+        self.conditions = self.dataset.examples(spec.condition_stream) if self.is_paired else None
+        self.empty_caption = self.dataset.empty_caption()
+        self.read = self.dataset.read  # callers leave the tensors as they are: they may be cached
+        self._entry = self.dataset.store.stat(DESCRIPTOR)
+        self._next_check = time.monotonic() + _CHANGE_CHECK_SECONDS
+
+    @property
+    def is_paired(self) -> bool:
+        return self.spec.condition_stream is not None
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(file.size for file in self.dataset.descriptor.files)
+
+    def keep_in_memory(self) -> None:
+        rows = cache(lambda key, at: self.dataset.read(variants[key, at]))
+        examples = self.examples + (self.conditions or [])
+        variants = {(v.key, v.row.at): v for example in examples for v in example.variants}
+        self.read = lambda variant: rows(variant.key, variant.row.at)
+
+    def notice_change(self) -> None:
+        """Rows never change in place, so the run stays true for as long as its files are there."""
+        if time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + _CHANGE_CHECK_SECONDS
+        with suppress(OSError):  # reading a row will tell whether storage is really gone
+            entry, self._entry = self._entry, self.dataset.store.stat(DESCRIPTOR)
+            if entry == self._entry:
+                return
+            now = read_descriptor(self.dataset.store)
+            if now is None or now.digest != self.dataset.descriptor.digest:
+                log.warning(
+                    "The dataset %s changed under this run. Training goes on with the samples "
+                    "that it began with, but cannot resume after a restart",
+                    self.name,
+                )

@@ -1,0 +1,1 @@
+"""Many processes on one model."""

@@ -1,0 +1,1 @@
+"""Doing it: decoding, the device, and staged files."""

@@ -1,0 +1,50 @@
+"""Finished samples to Parquet files in staging."""
+
+from dataclasses import replace
+
+from stoker_worker.dataset.index import File, Part, Record, hash_of
+from stoker_worker.dataset.parquet import LATENT, TEXT, Content, write_rows
+from stoker_worker.encode.execute.prepare import Prepared
+from stoker_worker.encode.ledger import Ledger, staged_key
+from stoker_worker.sources.sample import printable
+
+
+def stage_part(ledger: Ledger, samples: list[Prepared], job_uid: str) -> Part:
+    contents: dict[str, list[Content]] = {}
+    records = [_add_rows(prepared, contents, job_uid) for prepared in samples]
+    part = Part(ledger.new_part_name(), {}, records)
+    for stream, rows in contents.items():
+        data = write_rows(rows)
+        ledger.output.write(staged_key(stream, part.name), data)
+        part.files[stream] = File(len(rows), data.nbytes, hash_of([data]))
+    return part
+
+
+def discard_part(ledger: Ledger, part: Part) -> None:
+    for stream in part.files:
+        ledger.output.delete(staged_key(stream, part.name))
+
+
+def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: str) -> Record:
+    sample = prepared.sample
+    if prepared.problem:
+        return prepared.problem.record(sample.id, sample.stamp, job_uid)
+    assert prepared.text
+    text = prepared.text.result()
+    record = Record(
+        id=sample.id,
+        stamp=sample.stamp,
+        job=prepared.job,
+        text=prepared.text_key,
+        caption_file=printable(sample.caption_file),
+        caption_is_cut=prepared.caption_is_cut,
+        tokens=text[TEXT].shape[0],
+    )
+    for stream, media in prepared.media.items():
+        file, rows = contents.setdefault(stream, []), []
+        for row, future in zip(media.rows, prepared.pixels[stream], strict=True):
+            pixels = future.result()
+            rows.append(replace(row, at=len(file), shape=pixels[LATENT].shape))
+            file.append(Content(sample.id, media.file, prepared.caption, rows[-1], pixels | text))
+        record.streams[stream] = replace(media, rows=rows)
+    return record

@@ -1,0 +1,1 @@
+"""From committed parts to the dataset."""

@@ -1,0 +1,71 @@
+"""A sample's caption, from whichever place holds it."""
+
+import json
+from typing import Any
+
+from stoker_api.encode import Caption
+from stoker_worker.media.request import Unusable
+from stoker_worker.sources.sample import Excluded, Sample, SourcePath, printable
+from stoker_worker.sources.tables import decode_text, lookup
+from stoker_worker.storage import Store, open_file
+
+_MAX_FILE_BYTES = 16 * 2**20
+# Far more than any text encoder reads. A tokenizer takes 300 bytes of memory for each character.
+_MAX_CHARACTERS = 100_000
+
+
+def caption_of(sample: Sample, options: Caption, source: Store) -> str:
+    """With its prefix. Raises Excluded."""
+    text = sample.caption
+    if sample.caption_file:
+        text, lacking = _read(sample.caption_file, options.key, source)
+        if not text:
+            without_caption(options, sample.files[0].path, lacking)
+    if len(text) > _MAX_CHARACTERS:
+        reason = f"its caption has {len(text):,} characters, over the limit of {_MAX_CHARACTERS:,}"
+        raise Excluded(
+            "failed", sample.caption_file or sample.files[0].path, f"{reason}: shorten it"
+        )
+    return printable((options.prefix + text).replace("\r\n", "\n").strip())
+
+
+def caption_in(path: str, options: Caption, source: Store) -> str:
+    """What a caption's file gives now. Raises Unusable."""
+    try:
+        return caption_of(
+            Sample(path, "", [SourcePath(path, "")], caption_file=path), options, source
+        )
+    except Excluded as problem:
+        raise Unusable(problem.reason) from None
+
+
+def without_caption(options: Caption, file: str, why: str) -> None:
+    """Raises Excluded, unless such a sample is to be encoded."""
+    if options.missing != "empty":
+        outcome: Any = "skipped" if options.missing == "skip" else "failed"
+        cure = "add one, or set source.caption.missing: empty"
+        raise Excluded(outcome, file, f"missing caption ({why}): {cure}")
+
+
+def _read(path: str, key: str | None, source: Store) -> tuple[str, str]:
+    """The caption, and what to say if it is blank."""
+    try:
+        store, name = open_file(source.resolve(path))
+        with store.open(name) as stream:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise Excluded("failed", path, f"the caption file is over {_MAX_FILE_BYTES:,} bytes")
+        text = decode_text(data).strip()
+        if key is None or not text:
+            return text, "its file is blank"
+        value = lookup(json.loads(text), key)
+    except UnicodeError:
+        raise Excluded("failed", path, "the caption is not UTF-8: save it again as UTF-8") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise Excluded("failed", path, f"the caption file is not valid JSON: {error}") from None
+    except (FileNotFoundError, PermissionError) as error:
+        raise Excluded("failed", path, f"the caption cannot be read: {error}") from None
+    if isinstance(value, list | dict):
+        inner = next(iter(value), "") if isinstance(value, dict) else 0
+        raise Excluded("failed", path, f"{key} holds several values: name one, as in {key}.{inner}")
+    return "" if value is None else str(value).strip(), f"its JSON has no text under {key}"

@@ -1,0 +1,90 @@
+"""A job's datasets as one numbered list of samples, some of them held out."""
+
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from stoker_api import diffusion as api
+from stoker_api.protocol import BadInput
+from stoker_worker.dataset import Example, Variant
+from stoker_worker.diffusion.training_set import TrainingSet
+from stoker_worker.train.batches import keyed_seed
+from stoker_worker.weights import Tensors
+
+_KEPT_BYTES = 256 * 2**20  # datasets this small are read once; larger ones stream
+
+
+class NumberedSample(NamedTuple):
+    source: TrainingSet
+    position: int  # among the source's examples
+    repeat: int
+
+    @property
+    def example(self) -> Example:
+        return self.source.examples[self.position]
+
+    def variant(self, epoch: int) -> int:
+        """An image's crops and flips take turns, from a start of its own."""
+        turn = keyed_seed(self.example.id) + epoch * self.source.spec.repeats + self.repeat
+        return turn % len(self.example.variants)
+
+    def read(self, variant: int) -> tuple[Variant, Tensors, Tensors | None]:
+        """A row, its tensors, and those of its pair in the condition stream."""
+        source, chosen = self.source, self.example.variants[variant]
+        source.notice_change()
+        pair = source.conditions and source.conditions[self.position].variants[variant]
+        return chosen, source.read(chosen), source.read(pair) if pair else None
+
+
+class Data:
+    """Samples below `size` are for training. The held-out ones follow them."""
+
+    def __init__(self, spec: api.DiffusionSpec, seed: int) -> None:
+        self.sources = [TrainingSet(each) for each in spec.datasets]
+        if sum(source.size_in_bytes for source in self.sources) <= _KEPT_BYTES:
+            for source in self.sources:
+                source.keep_in_memory()
+        held = self._held_out_files(spec.validation_fraction, seed)
+
+        def positions(source: TrainingSet, is_held: bool) -> list[int]:
+            examples = enumerate(source.examples)
+            return [at for at, example in examples if (_file_of(example) in held) == is_held]
+
+        self._runs = [(each, positions(each, False), each.spec.repeats) for each in self.sources]
+        self._runs += [(each, positions(each, True), 1) for each in self.sources]
+        self._starts = [0, *accumulate(len(run) * repeats for _, run, repeats in self._runs)]
+        self.size = self._starts[len(self.sources)]
+        self.held_out = range(self.size, self._starts[-1])
+
+    def __getitem__(self, number: int) -> NumberedSample:
+        run = bisect_right(self._starts, number) - 1
+        source, positions, _ = self._runs[run]
+        repeat, place = divmod(number - self._starts[run], len(positions))
+        return NumberedSample(source, positions[place], repeat)
+
+    @property
+    def identity(self) -> list[dict[str, Any]]:
+        """By content, so that a dataset may move."""
+        return [
+            source.spec.model_copy(update={"path": None, "encode_job": None}).to_dict()
+            | {"digest": source.dataset.descriptor.digest}
+            for source in self.sources
+        ]
+
+    def _held_out_files(self, fraction: float, seed: int) -> set[str]:
+        """By file: no other chunk, size or repeat of a held-out sample may be trained on."""
+        if not fraction:
+            return set()
+        files = {_file_of(example) for source in self.sources for example in source.examples}
+        count = max(1, round(fraction * len(files)))
+        if count >= len(files):
+            raise BadInput(
+                "DatasetEmpty",
+                f"diffusion.validationFraction holds out all {len(files)} samples. Lower it.",
+            )
+        return set(sorted(files, key=lambda file: keyed_seed(seed, "held out", file))[:count])
+
+
+def _file_of(example: Example) -> str:
+    is_chunk = example.variants[0].row.chunk is not None
+    return example.id.rpartition("#")[0] if is_chunk else example.id

@@ -30,7 +30,7 @@ Convert = Callable[[Image.Image], Image.Image]
 
 
 class Colours(NamedTuple):
-    """How to read one file's values. Converting follows scaling, which leaves fewer pixels."""
+    """How to read one file's values."""
 
     alterations: frozenset[Alteration] = frozenset()
     convert: Convert | None = None
@@ -52,16 +52,14 @@ class Colours(NamedTuple):
             return cls(recoloured, partial(still_to_srgb, primaries=primaries, transfer=transfer))
         return cls(recoloured, _from_adobe_rgb) if _is_adobe_rgb(image) else cls()
 
-    def flatten(self, image: Image.Image) -> Image.Image:
-        """8 bits a channel and no transparency, still in the file's own colours."""
+    def to_srgb(self, image: Image.Image) -> Image.Image:
+        """8 bits a channel, and no transparency."""
         if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these
             white = 1.0 if image.mode == "F" else 65535
             image = image.convert("F").point(lambda level: level * (255 / white) + 0.5).convert("L")
         if image.has_transparency_data:
             image = over_white(image)
-        return image if image.mode == self.mode else image.convert(self.mode)
-
-    def to_srgb(self, flat: Image.Image) -> Image.Image:
+        flat = image if image.mode == self.mode else image.convert(self.mode)
         return self.convert(flat) if self.convert else flat
 
 

@@ -76,10 +76,10 @@ class Still:
         scale = _DRAFT_MARGIN * max(_scale(cut) for cut in cuts)
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         ImageOps.exif_transpose(image, in_place=True)
-        upright = self._colours.flatten(image)
+        upright = self._colours.to_srgb(image)
         for cut in cuts:
             if not cut.flip:
-                fitted = self._colours.to_srgb(_fit(upright, cut))
+                fitted = _fit(upright, cut)
             yield cut, (ImageOps.mirror(fitted) if cut.flip else fitted).tobytes()
 
 
@@ -138,7 +138,7 @@ class Animation:
     def render(self, frame: Frame, cut: Cut) -> bytes:
         if _is_transparent(frame.picture):
             self.alterations.add(Alteration.OVER_WHITE)
-        return self._colours.to_srgb(_fit(self._colours.flatten(frame.picture), cut)).tobytes()
+        return _fit(self._colours.to_srgb(frame.picture), cut).tobytes()
 
     def foresee(self, cut: Cut) -> None:
         self.render(next(self.frames()), cut)

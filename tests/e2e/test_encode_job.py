@@ -70,7 +70,7 @@ def test_two_nodes_encode_video_as_diffusers_does_though_a_pod_is_deleted(namesp
             source={"path": put_made(namespace, "clips", lambda to: write_clips(clips, to))},
             model={"path": put_made(namespace, "models/wan", pipeline.save_pretrained)},
             size={"width": WIDTH, "height": HEIGHT},
-            video={"frames": FRAMES},
+            video={"frames": FRAMES, "fps": "source"},
             output={"path": "encoded/wan"},
         )
     )

@@ -8,7 +8,7 @@ import transformers
 
 import common  # noqa: F401  (it puts the tests' support on the path)
 from random_models import random_denoiser
-from stoker_worker.autoencoders import vae
+from stoker_worker.autoencoders.autoencoder import Autoencoder
 from stoker_worker.diffusion.starting_model import StartingModel
 from support.encoding import encode, job_spec, picture, write_video
 from support.pipelines import tiny_pipeline
@@ -93,7 +93,7 @@ def encode_dataset(family, folder, count, size, device):
             picture(number, width, height).save(stem.with_suffix(".jpg"), quality=95)
     fields = {"size": {"width": width, "height": height}, "video": {"frames": frames}}
     # Encoding is not what is measured here, so it need not wait for the fast path's kernels.
-    with mock.patch.object(vae, "checked_encoder", vae.reference_encoder):
+    with mock.patch.object(Autoencoder, "checked_encoder", Autoencoder.reference_encoder):
         encode(
             job_spec(str(folder / "model"), folder / "source", folder / "data", **fields), device
         )

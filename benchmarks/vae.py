@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
 from common import interleaved, print_comparison
-from stoker_worker.autoencoders.image_vae import ImageEncoder
-from stoker_worker.autoencoders.wan_vae import WanEncoder
+from stoker_worker.autoencoders.fast.image import ImageEncoder
+from stoker_worker.autoencoders.fast.wan import WanEncoder
 from stoker_worker.runtime.device import compute_dtype
 from support.checks import relative_error
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKL, AutoencoderKLWan
 
-from stoker_worker.autoencoders import wan_vae
 from stoker_worker.autoencoders.fast import convolution
-from stoker_worker.autoencoders.image_vae import ImageEncoder
-from stoker_worker.autoencoders.wan_vae import WanEncoder
+from stoker_worker.autoencoders.fast import wan as wan_vae
+from stoker_worker.autoencoders.fast.image import ImageEncoder
+from stoker_worker.autoencoders.fast.wan import WanEncoder
 from support.checks import relative_error
 from support.inputs import real_model
 

@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.autoencoders import vae
+from stoker_worker.autoencoders.kl import KlAutoencoder
+from stoker_worker.autoencoders.wan import WanAutoencoder
 from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.weights.hub import Hub
 from support.checks import relative_error
@@ -261,13 +262,14 @@ def test_each_half_loads_alone(absent, call, folders, tmp_path):
 def test_a_fast_path_that_misses_is_replaced(fault, folders, monkeypatch, caplog):
     expected = encode(encoder_of(path=folders["wan"]))["vae_latent"]
 
-    def faulty(model, dtype, is_video):
+    def faulty(autoencoder, model, dtype):
         if fault == "broken":
             raise RuntimeError("no compiler")
-        reference = vae.reference_encoder(model, dtype, is_video)
+        reference = autoencoder.reference_encoder(model, dtype)
         return lambda pixels: reference(pixels) * (1.001 if fault == "wrong" else torch.nan)
 
-    monkeypatch.setattr(vae, "_fast_encoder", faulty)
+    for autoencoder in (KlAutoencoder, WanAutoencoder):
+        monkeypatch.setattr(autoencoder, "fast_encoder", faulty)
     found = encode(encoder_of(path=folders["wan"]))["vae_latent"]
     assert relative_error(found, expected) < 1e-4
     assert "Encoding with diffusers' VAE" in caplog.text

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from stoker_api.encoder import EncoderSpec
-from stoker_worker.autoencoders import vae
+from stoker_worker.autoencoders import autoencoder_of
+from stoker_worker.autoencoders.autoencoder import Encode
 from stoker_worker.autoencoders.latents import Geometry, Normalisation
 from stoker_worker.diffusion.components import locate_components, pinned
 from stoker_worker.families import wan, wan_condition
@@ -25,7 +26,7 @@ PIXEL_VERSION = 1
 TEXT_VERSION = 1
 
 _CPU = torch.device("cpu")
-_PixelModels = tuple[vae.Encode, wan_condition.FrameFeatures | None]
+_PixelModels = tuple[Encode, wan_condition.FrameFeatures | None]
 
 
 class Encoder:
@@ -35,10 +36,11 @@ class Encoder:
         self.spec, self._hub, self.device = spec, hub, device
         self.components = locate_components(spec, hub)
         self.family = self.components.family
-        self.geometry = Geometry.of(
-            self.family.is_video, self.family.patch, self.components.vae.config
+        self.autoencoder = vae = autoencoder_of(self.components.vae)
+        multiple = vae.spatial * self.family.patch
+        self.geometry = Geometry(
+            self.family.is_video, vae.channels, vae.spatial, vae.temporal, multiple
         )
-        self.normalisation = Normalisation.of(self.geometry, self.components.vae.config)
         self.text_tensors = self.family.text_tensors
         self._given = wan.GIVEN_FRAMES[self.components.conditioning]
         self._dtype = compute_dtype(device, spec.precision)
@@ -55,6 +57,10 @@ class Encoder:
         """The models that encoded a dataset, given what `describe` returned then."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         return cls(EncoderSpec.model_validate(described["spec"]), Hub(), device)
+
+    @cached_property
+    def normalisation(self) -> Normalisation:
+        return self.autoencoder.normalisation()
 
     @cached_property
     def pixel_key(self) -> str:
@@ -92,7 +98,7 @@ class Encoder:
         """What `encode_pixels` gives for one sample."""
         latent = self.geometry.latent_shape(frames, height, width)
         shapes = {"vae_latent": latent}
-        if not self.geometry.video:
+        if not self.autoencoder.has_time_axis:
             shapes["vae_latent_std"] = latent
         if self._given:
             shapes["first_frame_latent"] = latent
@@ -117,7 +123,7 @@ class Encoder:
         """Load the VAE, and check its fast path against diffusers on these weights."""
         if self._pixels is None:
             with torch.no_grad(), true_fp32():
-                encode = vae.checked_encoder(self._load_vae(), self._dtype, self.geometry.video)
+                encode = self.autoencoder.checked_encoder(self._load_vae(), self._dtype)
             self._pixels = encode, self._load_features(self._dtype)
 
     def load_text(self) -> None:
@@ -137,11 +143,11 @@ class Encoder:
         on_device = pixels.to(self.device, non_blocking=True)
         with true_fp32():
             latent = encode(on_device)
-            if not self.geometry.video:
+            if not self.autoencoder.has_time_axis:
                 mean, log_variance = latent.chunk(2, dim=1)
                 std = (log_variance.clamp(-30, 20) / 2).exp()
                 return {"vae_latent": mean, "vae_latent_std": std}
-            tensors = {"vae_latent": latent}
+            tensors = {"vae_latent": latent if self.geometry.video else latent[:, :, 0]}
             if self._given:
                 latents = encode(wan_condition.only_frames(on_device, self._given))
                 normalised = [self.normalisation.apply(each) for each in latents]
@@ -164,7 +170,7 @@ class Encoder:
     @torch.no_grad()
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         """One `vae_latent` to uint8 [T, H, W, 3] on the host."""
-        return vae.decode(self._load_vae(), latent)
+        return self.autoencoder.decode(self._load_vae(), latent)
 
     def _token_limit(self) -> int:
         config = self.components.text_encoders[-1].config
@@ -174,7 +180,7 @@ class Encoder:
 
     def _pixel_models(self, fp32: bool) -> _PixelModels:
         if fp32 and self._dtype != torch.float32:
-            encode = vae.reference_encoder(self._load_vae(), torch.float32, self.geometry.video)
+            encode = self.autoencoder.reference_encoder(self._load_vae(), torch.float32)
             return encode, self._load_features(torch.float32)
         self.load_pixels()
         assert self._pixels

@@ -87,13 +87,16 @@ class Network:
             return True  # and nothing was downloaded
         return sketches_agree(self._sketch(), described["sketch"])
 
-    def _sketch(self) -> list[float]:
+    def tensors(self) -> Tensors:
+        """Mapped, not read. Those that a file stores with a scale are right but for that factor."""
         if self.source.is_file:
-            return sketch(single_files.unscaled_file_tensors(self.class_name, self.source))
+            return single_files.unscaled_file_tensors(self.class_name, self.source)
         files = self.source.fetch_weight_files()
-        tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+
+    def _sketch(self) -> list[float]:
         unused = _OTHER_HALVES.get(self.class_name, "$")
-        return sketch({name: each for name, each in tensors.items() if not re.match(unused, name)})
+        return sketch({k: v for k, v in self.tensors().items() if not re.match(unused, k)})
 
     def _require_class(self, config: Config) -> None:
         found = config.get("_class_name") or config.get("model_type") or ""

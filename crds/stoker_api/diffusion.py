@@ -25,7 +25,7 @@ class Dataset(Model):
     stream: Name | None = None
     """The stream to learn, when the dataset has several."""
     condition_stream: Name | None = None
-    """For Wan's I2V and Fun-InP models: the stream that the model is given, whole."""
+    """For image-to-video models: the stream that the model is given, whole."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     """How many times an epoch trains each sample."""
 
@@ -52,15 +52,23 @@ class FrozenBase(Model):
 class Timesteps(Model):
     """How the noise level of each sample is drawn."""
 
+    rules = (
+        Rule("!has(self.min) || !has(self.max) || self.min < self.max", "min must be below max"),
+    )
+
     sampling: Literal["auto", "uniform", "logitNormal"] = "auto"
-    """auto is logitNormal for flow models (flux, wan), and uniform for the others."""
+    """auto is logitNormal for flow models, and uniform for the others."""
     logit_mean: float = 0.0
     """The mean of logitNormal, before the sigmoid. Higher means noisier."""
     logit_std: Positive = 1.0
     """The deviation of logitNormal, before the sigmoid."""
     shift: Positive | None = None
     """Moves a level s to shift × s / (1 + (shift - 1) × s). Defaults to the scheduler's own shift,
-    which for Flux grows with the picture."""
+    which for some models grows with the picture."""
+    min: Fraction | None = None
+    """The least noise level that is trained, after the shift. 0 is a clean picture."""
+    max: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The most noise that is trained, after the shift. 1 is pure noise."""
 
 
 class DiffusionSpec(Model):
@@ -70,6 +78,7 @@ class DiffusionSpec(Model):
         Rule("has(self.model) || has(self.config)", "set model, or config to train from scratch"),
         Rule("has(self.model) || !has(self.lora)", "lora needs a model to adapt"),
         Rule("has(self.lora) || !has(self.base)", "base is the frozen model under a lora"),
+        Rule("has(self.lora) || !has(self.helperLora)", "helperLora goes with a lora"),
     )
 
     model: Location | None = None
@@ -77,6 +86,9 @@ class DiffusionSpec(Model):
     pipeline, the family, the VAE and the text encoders are those that encoded the datasets."""
     revision: Name | None = None
     """The branch, tag or commit of `model` on the hub. Defaults to main as the job starts."""
+    expert: Literal["both", "high", "low"] | None = None
+    """For a model with one denoiser for high noise levels and one for low: which to train.
+    Defaults to those that `model` names, so to both for a pipeline."""
     config: FreeForm | None = None
     """The denoiser's config, as in its config.json. Without `model` it is trained from scratch."""
     scheduler: FreeForm | None = None
@@ -88,6 +100,9 @@ class DiffusionSpec(Model):
     """The share of the samples that is held out, for a loss at fixed noise."""
     lora: DiffusionLora | None = None
     """Train a LoRA. Without it the whole denoiser is trained."""
+    helper_lora: Location | None = None
+    """A frozen LoRA that is on in training, and off in sampling and in the export. It lets a
+    distilled model train without losing its distillation."""
     base: FrozenBase | None = None
     """Makes the frozen model smaller."""
     timesteps: Timesteps = Timesteps()
@@ -97,7 +112,7 @@ class DiffusionSpec(Model):
     min_snr_gamma: Positive | None = None
     """Weigh the loss by min-SNR with this limit; 5 is usual."""
     guidance: Annotated[float, Field(ge=0)] = 1.0
-    """For Flux models with a guidance input: its value in training."""
+    """For models with a guidance input: its value in training."""
     compile: bool = True
     """On GPUs, compile a transformer's blocks: a slower start, for faster steps."""
 
@@ -114,9 +129,9 @@ class Prompt(Model):
     height: Pixels | None = None
     """In pixels. Defaults to that of the datasets' most common shape."""
     frames: Annotated[int, Field(ge=1, le=1025)] | None = None
-    """For wan: 1, 5, 9 and so on. Defaults to that of the datasets' most common shape."""
-    fps: Annotated[int, Field(ge=1, le=240)] = 16
-    """The frame rate of the saved video."""
+    """For video: 1, 5, 9 and so on. Defaults to that of the datasets' most common shape."""
+    fps: Annotated[int, Field(ge=1, le=240)] | None = None
+    """The frame rate of the video. Defaults to the model's own."""
     steps: Annotated[int, Field(ge=1, le=1000)] = 25
     """The number of denoising steps."""
     guidance: Annotated[float, Field(ge=0)] | None = None
@@ -124,6 +139,9 @@ class Prompt(Model):
     seed: Annotated[int, Field(ge=0)] | None = None
     """The seed of the noise. Defaults to the prompt's place in the list, from 0."""
     image: Location | None = None
-    """For Wan's I2V and Fun-InP models: the first frame, or with `conditionStream` the clip."""
+    """For image-to-video models: the first frame, or with `conditionStream` the clip."""
     last_image: Location | None = None
     """For a model trained with firstAndLastFrame: the last frame."""
+    references: Annotated[list[Location], Field(min_length=1, max_length=8)] | None = None
+    """For editing models: the pictures that the model is given. Without `width` and `height`, the
+    result has the shape of the first."""

@@ -87,6 +87,11 @@ class Source(Model):
             "!has(self.streams) || has(self.metadata) || has(self.include)",
             "streams needs a metadata table, or include to select one file of each sample",
         ),
+        Rule("!has(self.references) || !has(self.streams)", "set references or streams, not both"),
+        Rule(
+            "!has(self.references) || has(self.metadata) || has(self.include)",
+            "references needs a metadata table, or include to select each sample's target",
+        ),
         Rule(
             "!has(self.caption) || !has(self.caption.column) || has(self.metadata)",
             "caption.column needs a metadata table",
@@ -126,6 +131,9 @@ class Source(Model):
     ) = None
     """Several media files for each sample: a template for each, by name. Every stream gets its
     own dataset, with the same ids and shapes."""
+    references: Annotated[list[Location], Field(min_length=1, max_length=8)] | None = None
+    """For editing models: a template for each picture that the model is given, such as
+    "before/{name}". Each keeps a shape of its own. A blank cell of a table leaves that one out."""
     caption: Caption = Caption()
     """Where each sample's caption comes from."""
 
@@ -144,10 +152,9 @@ class Size(Model):
     height: Side | None = None
     """A fixed height, in pixels."""
     resolution: Side | None = None
-    """Aspect buckets of about this many pixels squared. Without any size: 512 for sd, 624 for
-    wan and 1024 for the other families."""
+    """Aspect buckets of about this many pixels squared. Without any size, the model's own."""
     multiple_of: Annotated[int, Field(ge=8, le=512)] | None = None
-    """A bucket's sides are multiples of this. Defaults to 32 for wan and 64 for the others."""
+    """A bucket's sides are multiples of this. Defaults to 32 for video and 64 for photos."""
     fit: Literal["crop", "stretch"] = "crop"
     """How a picture of another shape is fitted: cropped at its centre, or stretched."""
     min_source: int = Field(0, ge=0)
@@ -177,7 +184,7 @@ class Video(Model):
     """Several clip lengths: a video takes the longest that it fills."""
     fps: FrameRate | None = None
     """A rate to resample to, by timestamp, or `source` to take the frames as they come. By default
-    a video that is faster than the model (16 for wan) is resampled to the model's rate."""
+    a video that is faster than the model is resampled to the model's rate."""
     window: Literal["head", "center", "uniform", "chunk"] = "head"
     """The first frames, the middle ones, frames spread from first to last, or one clip after
     another."""
@@ -209,12 +216,21 @@ class EncodeOutput(Model):
 
     path: Location
     """A folder or an s3:// prefix. A later job with the same path encodes only what changed."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The stored tensors' type. The others halve the size, but FastVideo reads only float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The stored tensors' type. auto loses nothing: latents are float32, and text embeddings keep
+    the type that made them, except where FastVideo, which reads only float32, may be the reader."""
 
 
 class EncodeJobSpec(JobSpec):
     """What to encode."""
+
+    rules = (
+        *JobSpec.rules,
+        Rule(
+            "!has(self.source.references) || (self.size.crops == 1 && !self.size.flip)",
+            "size.crops and size.flip would move a target away from its source.references",
+        ),
+    )
 
     source: Annotated[Source, Immutable]
     """The media and their captions."""

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from stoker_worker.families.registry import FAMILIES
 
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.diffusion.objective import Objective
-from stoker_worker.families.registry import FAMILIES
 from stoker_worker.storage import open_store
 from stoker_worker.train.task import MicroBatch
 from stoker_worker.train.tasks.diffusion import data as data_module

@@ -51,7 +51,7 @@ class Row:
 
 @dataclass(slots=True, kw_only=True)
 class Media:
-    """One stream of one sample."""
+    """One stream of one sample, or one of its references."""
 
     file: str  # under the source
     version: str  # its size, and its mtime or ETag. While that holds, `hash` is trusted
@@ -75,6 +75,7 @@ class Record:
     caption_file: str = ""
     caption_is_cut: bool = False  # it has more tokens than the text encoder takes
     streams: dict[str, Media] = field(default_factory=dict)
+    references: list[Media] = field(default_factory=list)  # their latents lie in the sample's row
 
     @property
     def row_count(self) -> int:

@@ -76,7 +76,7 @@ class Content(NamedTuple):
 
 def write_rows(contents: list[Content]) -> memoryview:
     """A file with one row to a row group, since FastVideo reads a whole group for each sample."""
-    names = set(contents[0].tensors)
+    names = {name for content in contents for name in content.tensors}
     if "first_frame_latent" in names:
         names.update(_FASTVIDEO_TENSORS)
     schema = _schema(names)

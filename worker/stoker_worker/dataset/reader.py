@@ -47,6 +47,7 @@ class Example(NamedTuple):
     id: str
     tokens: int  # the length of its text_embedding
     variants: list[Variant]  # all of one shape
+    references: tuple[tuple[int, ...], ...] = ()  # the shapes of their latents
 
 
 class Dataset:
@@ -84,9 +85,12 @@ class Dataset:
         for part in self.parts():
             key = data_key(stream, part.name)
             for record in part.records:
+                references = tuple(each.rows[0].shape for each in record.references)
                 for row in record.streams[stream].rows if record.streams else ():
                     name = row.example_id(record.id)
-                    example = examples.setdefault(name, Example(name, record.tokens, []))
+                    example = examples.setdefault(
+                        name, Example(name, record.tokens, [], references)
+                    )
                     example.variants.append(Variant(row.id(record.id), key, row))
         return [examples[name] for name in sorted(examples)]
 

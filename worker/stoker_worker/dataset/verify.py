@@ -98,7 +98,7 @@ class _Checker:
         self, record: Record, caption: str | None, source: Originals
     ) -> Iterator[str]:
         changed = "has changed since it was encoded: touch it, and run the EncodeJob again"
-        for media in record.streams.values():
+        for media in [*record.streams.values(), *record.references]:
             location = source.store.resolve(media.file)
             try:
                 if self._decoders.hash(location, media.blocks) != media.hash:

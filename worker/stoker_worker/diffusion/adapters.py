@@ -1,59 +1,81 @@
-"""A denoiser's LoRA: new or continued, and exported for diffusers and for ComfyUI."""
+"""A denoiser's LoRA: new or continued, beside any frozen helper, and exported for diffusers and
+for ComfyUI."""
 
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import diffusers.loaders
 from peft import LoraConfig
+from peft.helpers import disable_input_dtype_casting
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
-from stoker_api.diffusion import DiffusionLora
+from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.families.family import Family
+from stoker_worker.diffusion.denoisers import weights_of
+from stoker_worker.families import Family
 from stoker_worker.weights import Tensors
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import read_tensors
 from stoker_worker.weights.location import ModelSource
-from stoker_worker.weights.lora import adapter_weights, add_lora
+from stoker_worker.weights.lora import adapter_weights, add_lora, lora_tensors
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui/lora.safetensors"  # apart, or diffusers would not know which file to load
-_ADAPTER = "default"
+_ADAPTER, _HELPER = "default", "helper"
 _TEXT_ENCODER_KEY = re.compile(r"lora_te|text_encoder|te\d?[._]")
 _PLAIN_KEY = re.compile(r"[._](A|B|up|down)(\.default(_\d+)?)?\.weight$|\.alpha$")
 
 
 class Adapters:
-    def __init__(self, model: Any, lora: DiffusionLora, family: Family, hub: Hub) -> None:
-        self._family = family
+    def __init__(
+        self, model: Any, expert: str, spec: DiffusionSpec, family: Family, hub: Hub
+    ) -> None:
+        assert spec.lora
+        self._family, self._expert, self._hub = family, expert, hub
         self._needs_peft_files = not isinstance(model, diffusers.loaders.PeftAdapterMixin)
-        self.start_digest = None
-        if lora.start_from:
-            file = _lora_file(hub.locate(lora.start_from))
-            self.start_digest = file.weights_digest()
-            _continue(model, file, family)
-            if left_out := _left_out(file):
-                hub.note("startFrom", f"Of the LoRA {file.name}, {' and '.join(left_out)}.")
+        self.start_digest = self.helper_digest = None
+        if spec.lora.start_from:
+            self.start_digest = self._load(model, spec.lora.start_from, _ADAPTER)
         else:
-            add_lora(model, lora, family.lora_targets)
+            add_lora(model, spec.lora, family.lora_targets)
+        if spec.helper_lora:
+            self.helper_digest = self._load(model, spec.helper_lora, _HELPER)
         layers = {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
-        self._scales = {name: layer.scaling[_ADAPTER] for name, layer in layers.items()}
+        self._scales = {k: v.scaling[_ADAPTER] for k, v in layers.items() if _ADAPTER in v.scaling}
+        self._helped = [layer for layer in layers.values() if _HELPER in layer.scaling]
         for layer in layers.values():
-            layer.cast_input_dtype_enabled = False  # it would copy to fp32, and autocast copy back
+            layer.set_adapter([name for name in (_ADAPTER, _HELPER) if name in layer.scaling])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(".lora_" in name and f".{_ADAPTER}." in name)
+        # Never closed: peft would copy each input to fp32, and autocast would copy it back.
+        self._uncast = ExitStack()
+        self._uncast.enter_context(disable_input_dtype_casting(model))
+
+    @contextmanager
+    def without_helper(self) -> Iterator[None]:
+        scales = [layer.scaling[_HELPER] for layer in self._helped]
+        try:
+            for layer in self._helped:
+                layer.scaling[_HELPER] = 0.0
+            yield
+        finally:
+            for layer, scale in zip(self._helped, scales, strict=True):
+                layer.scaling[_HELPER] = scale
 
     def export(self, trained: Tensors, folder: Path) -> None:
         """With alpha / rank folded in, so that no reader can get the strength wrong."""
-        weights = adapter_weights(trained)
-        plain: Tensors = {}
-        comfy: Tensors = {}
-        for layer, scale in self._scales.items():
-            down, up = weights[f"{layer}.lora_A.weight"], weights[f"{layer}.lora_B.weight"] * scale
-            plain |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
-            comfy |= self._family.comfy_lora(layer, down, up)
+        weights, folder = adapter_weights(weights_of(self._expert, trained)), folder / self._expert
+        layers = {
+            layer: (weights[f"{layer}.lora_A.weight"], weights[f"{layer}.lora_B.weight"] * scale)
+            for layer, scale in self._scales.items()
+        }
+        plain = lora_tensors("", layers)
         _save(plain, folder / DIFFUSERS_FILE, f"{self._family.denoiser_folder}.")
-        _save(comfy, folder / COMFYUI_FILE)
+        _save(self._family.comfy_lora(layers), folder / COMFYUI_FILE)
         if self._needs_peft_files:  # PixArt's pipelines have no load_lora_weights
             ranks = {layer: len(plain[f"{layer}.lora_A.weight"]) for layer in self._scales}
             config = LoraConfig(target_modules=list(ranks), rank_pattern=ranks, alpha_pattern=ranks)
@@ -61,21 +83,31 @@ class Adapters:
             config.save_pretrained(str(folder / "peft"))
             _save(plain, folder / "peft/adapter_model.safetensors", "base_model.model.")
 
+    def _load(self, model: Any, location: str, adapter: str) -> str:
+        """Returns the file's digest."""
+        file = _lora_file(self._hub.locate(location), self._expert)
+        _add_from_file(model, file, self._family, adapter)
+        if left_out := _left_out(file):
+            self._hub.note(f"{adapter} lora", f"Of the LoRA {file.name}, {' and '.join(left_out)}.")
+        return file.weights_digest()
+
 
 def _save(tensors: Tensors, file: Path, prefix: str = "") -> None:
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     named = {prefix + name: tensor.contiguous() for name, tensor in tensors.items()}
     save_file(named, file, metadata={"format": "pt"})
 
 
-def _lora_file(source: ModelSource) -> ModelSource:
+def _lora_file(source: ModelSource, expert: str) -> ModelSource:
     if source.is_file:
         return source
+    if expert and source.has(expert):
+        source = source.part(expert)
     names = [each for each in source.repository.files_in(source.path) if each.endswith("tensors")]
     return source.part(names[0] if len(names) == 1 else DIFFUSERS_FILE)
 
 
-def _continue(model: Any, source: ModelSource, family: Family) -> None:
+def _add_from_file(model: Any, source: ModelSource, family: Family, adapter: str) -> None:
     file, prefix = source.fetch_weights(), family.denoiser_folder
     read_tensors(file)  # names damage and pickled code better than diffusers does
     if not isinstance(model, diffusers.loaders.PeftAdapterMixin):
@@ -91,19 +123,20 @@ def _continue(model: Any, source: ModelSource, family: Family) -> None:
             prefix=prefix,
             network_alphas=alphas[0] if alphas else None,
             metadata=metadata,
-            adapter_name=_ADAPTER,
+            adapter_name=adapter,
         )
     except (ValueError, KeyError, RuntimeError) as error:
         raise _not_a_lora(source, family, " ".join(str(error).split())[:300]) from error
-    loaded = [each for name, each in model.named_parameters() if ".lora_" in name]
+    loaded = [each for name, each in model.named_parameters() if f".{adapter}." in name]
     given = [name for name in tensors if name.startswith(f"{prefix}.")]
-    layers = sum(isinstance(module, LoraLayer) for module in model.modules())
+    layers = sum(
+        isinstance(each, LoraLayer) and adapter in each.scaling for each in model.modules()
+    )
     if not given or not len(given) == len(loaded) == 2 * layers:
         cause = f"{2 * layers} of its {len(given) or len(tensors)} tensors fit"
         raise _not_a_lora(source, family, cause)
     for parameter in loaded:
         parameter.data = parameter.data.float()
-        parameter.requires_grad_(True)
 
 
 def _left_out(source: ModelSource) -> list[str]:

@@ -1,10 +1,12 @@
 """Refuses a dataset and a model that do not go together, before any training."""
 
+from collections.abc import Sequence
+
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Row
+from stoker_worker.diffusion.given_frames import GIVEN_FRAMES
 from stoker_worker.diffusion.starting_model import StartingModel
-from stoker_worker.diffusion.training_set import TrainingSet
-from stoker_worker.families import wan
+from stoker_worker.diffusion.training_set import Encoding, TrainingSet
 from stoker_worker.weights.network import sketch, sketches_agree
 
 _PART_NAMES = {"vae": "VAE", "textEncoder": "text encoder", "textEncoder2": "second text encoder"}
@@ -14,7 +16,6 @@ _INSIDE_CHECKPOINT = {
     "cond_stage_model.transformer.": "textEncoder",
     "conditioner.embedders.0.transformer.": "textEncoder",
 }
-_TEXT_WIDTHS = ("caption_channels", "text_dim", "joint_attention_dim", "cross_attention_dim")
 _ENCODE_AGAIN = "Encode it again, with this model's pipeline as model.path."
 _SAVE_AS_PIPELINE = (
     "Save the file as a pipeline, with diffusers' from_single_file and save_pretrained. Then "
@@ -22,30 +23,33 @@ _SAVE_AS_PIPELINE = (
 )
 
 
-def require_compatible(base: StartingModel, sources: list[TrainingSet]) -> None:
+def require_compatible(base: StartingModel, sources: Sequence[Encoding]) -> None:
     _require_inputs(base, sources[0])  # first, since no encoding cures some of its faults
     for source in sources:
         if source.model["family"] != base.family.name:
             raise _mismatch(source, f"for {source.model['family']}", base, f"is {base.family.name}")
         _require_same_encoders(base, source)
         _require_conditioning(base, source)
+    for name in base.trained:
+        base.denoisers[name].require_fit()
 
 
 def is_conditioned(base: StartingModel) -> bool:
-    return base.family.is_video and base.config["in_channels"] != base.encoder.geometry.channels
+    """Whether it takes given frames as extra channels."""
+    return base.family.conditioning_of(base.config) != "none"
 
 
-def _require_same_encoders(base: StartingModel, source: TrainingSet) -> None:
+def _require_same_encoders(base: StartingModel, source: Encoding) -> None:
     described = source.model["parts"]
 
     def refuse(field: str, ours: str, cure: str) -> BadInput:
-        theirs = f"with the {_PART_NAMES[field]} {described[field]['name']}"
+        theirs = f"with the {_PART_NAMES.get(field, field)} {described[field]['name']}"
         return _mismatch(source, theirs, base, f"uses other weights, in {ours}", cure)
 
     for field, part in base.encoder.components.by_field.items():
         if not part.matches(described[field]):
             raise refuse(field, part.source.name, _encode_with(f"{field}: {part.source.location}"))
-    tensors = base.file.tensors if base.file else {}
+    tensors = base.denoiser.file.tensors if base.denoiser.file else {}
     for prefix, field in _INSIDE_CHECKPOINT.items():
         own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
         if own and not sketches_agree(sketch(own), described[field]["sketch"]):
@@ -53,24 +57,26 @@ def _require_same_encoders(base: StartingModel, source: TrainingSet) -> None:
             raise refuse(field, f"its own {prefix}*", cure)
 
 
-def _require_conditioning(base: StartingModel, source: TrainingSet) -> None:
+def _require_conditioning(base: StartingModel, source: Encoding) -> None:
     if not is_conditioned(base):
         if source.is_paired:
             raise BadInput(
                 "DatasetMismatch",
                 f"{base.name} takes no condition, so it cannot use the conditionStream of "
-                f"{source.name}. Remove that, or train one of Wan's I2V or Fun-InP models.",
+                f"{source.name}. Remove that, or train an image-to-video model that takes "
+                "its frames as extra channels.",
             )
         return
     if source.is_paired:
-        _require_like_pairs(source)
+        if isinstance(source, TrainingSet):
+            _require_like_pairs(source)
         return
-    needed, held = wan.conditioning_of(base.config), source.model["conditioning"]
-    if len(wan.GIVEN_FRAMES[held]) < len(wan.GIVEN_FRAMES[needed]):
+    needed, held = base.family.conditioning_of(base.config), source.model["conditioning"]
+    if len(GIVEN_FRAMES[held]) < len(GIVEN_FRAMES[needed]):
         needs = f"needs model.conditioning: {needed}, or a conditionStream"
         cure = _encode_with(f"conditioning: {needed}")
         raise _mismatch(source, f"with conditioning: {held}", base, needs, cure)
-    if base.config["image_dim"] and "imageEncoder" not in source.model["parts"]:
+    if base.family.feature_shape(base.config) and "imageEncoder" not in source.model["parts"]:
         cure = _encode_with("imageEncoder set to this model's CLIP")
         raise _mismatch(source, "without model.imageEncoder", base, "needs CLIP's features", cure)
 
@@ -94,28 +100,25 @@ def _length(row: Row) -> str:
     return f"a clip of {row.frames} frames" if row.frames > 1 else "a still image"
 
 
-def _require_inputs(base: StartingModel, source: TrainingSet) -> None:
-    expected, config = dict(base.input_config(base.config)), base.config
-    latent = expected["in_channels"]
-    taken = {
-        **config,
-        "in_channels": (base.file and base.file.in_channels) or config["in_channels"],
-    }
-    # PixArt also predicts a variance. Flux's config leaves its output out if it equals its input.
-    predicts_these = (config["out_channels"] or config["in_channels"]) in (latent, 2 * latent)
-    if is_conditioned(base) and predicts_these:
-        expected["in_channels"] = 2 * latent + wan.MASK_CHANNELS
-    for key in ("in_channels", next(key for key in _TEXT_WIDTHS if key in expected)):
+def _require_inputs(base: StartingModel, source: Encoding) -> None:
+    config, file = base.config, base.denoiser.file
+    channels = base.encoder.input_config({})["in_channels"]
+    taken = {**config, "in_channels": (file and file.in_channels) or config["in_channels"]}
+    # Some also predict a variance. Some count their output before it is packed into tokens.
+    outputs = config.get("out_channels") or config["in_channels"]
+    predicts_these = outputs in (channels, 2 * channels, base.encoder.geometry.channels)
+    expected = base.encoder.input_config(config if predicts_these else {})
+    for key in ("in_channels", base.family.text_width):
         if taken[key] == expected[key]:
             continue
         theirs, ours = f"for {key} {expected[key]}", f"has {taken[key]}"
-        if base.weights is None:
+        if base.denoiser.weights is None:
             raise _mismatch(source, theirs, base, ours, f"Remove {key} from diffusion.config.")
-        if key == "in_channels" and taken[key] > latent and predicts_these:
+        if key == "in_channels" and taken[key] > channels and predicts_these:
             raise BadInput(
                 "ModelInvalid",
-                f"{base.name} takes {taken[key]} channels, of which a latent fills {latent}. It is "
-                "a model for inpainting, Fill, editing or control, whose other inputs Stoker "
+                f"{base.name} takes {taken[key]} channels, of which a latent fills {channels}. It "
+                "is a model for inpainting, Fill, editing or control, whose other inputs Stoker "
                 "cannot make. Train the model that it was made from.",
             )
         raise _mismatch(source, theirs, base, ours)
@@ -126,7 +129,7 @@ def _encode_with(setting: str) -> str:
 
 
 def _mismatch(
-    source: TrainingSet, theirs: str, base: StartingModel, ours: str, cure: str = _ENCODE_AGAIN
+    source: Encoding, theirs: str, base: StartingModel, ours: str, cure: str = _ENCODE_AGAIN
 ) -> BadInput:
     message = f"The dataset {source.name} was encoded {theirs}, but {base.name} {ours}. {cure}"
     return BadInput("DatasetMismatch", message)

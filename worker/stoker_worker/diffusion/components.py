@@ -1,22 +1,21 @@
 """Finds the parts that an EncodeJob's `model` names, in a pipeline or apart. It loads none."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.families import pixart, wan
-from stoker_worker.families.family import Family
-from stoker_worker.families.registry import FAMILIES, family_of
-from stoker_worker.families.text_encoder import TextEncoder
-from stoker_worker.weights import Config
+from stoker_worker.families import Family, TextEncoder, TextSlot, all_families, family_of
+from stoker_worker.weights import Config, quantisation
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import load_tokenizer
 from stoker_worker.weights.location import ModelSource
 from stoker_worker.weights.network import Network
 
-PIPELINE_FILE = "model_index.json"
+INDEX_FILES = ("model_index.json", "modular_model_index.json")
+_PICTURE_SETTINGS = "preprocessor_config.json"
 _PART_FIELDS = (
     "vae",
     "text_encoder",
@@ -25,21 +24,53 @@ _PART_FIELDS = (
     "tokenizer_2",
     "image_encoder",
 )
-# A VAE's scaling is in its config. These are the families' own, for a VAE that comes as one file.
-_SCALING: dict[str, Config] = {
-    "sdxl": {"scaling_factor": 0.13025},
-    "flux": {"scaling_factor": 0.3611, "shift_factor": 0.1159},
-}
+
+
+class TextModel(NamedTuple):
+    """What fills one of a family's text slots."""
+
+    slot: TextSlot
+    network: Network
+    tokenizer: ModelSource | None
+    picture_settings: Config
+
+    @property
+    def config(self) -> Config:
+        """A model that also sees pictures nests its text model's."""
+        return self.network.config.get("text_config", self.network.config)
+
+    def token_limit(self, max_tokens: int) -> int:
+        is_clip = self.slot.class_name.startswith("CLIP")
+        return self.config.get("max_position_embeddings", 77) if is_clip else max_tokens
+
+    def load(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> TextEncoder:
+        depth = self.slot.depth
+        if depth is not None and depth < 0:
+            depth += self.config["num_hidden_layers"]
+        tokenizer: Any = self.tokenizer and load_tokenizer(self.tokenizer)
+        model = self.network.load(
+            dtype, device, depth=depth, sees_pictures=self.slot.processor is not None
+        )
+        limit = self.token_limit(max_tokens)
+        if self.tokenizer:
+            known = model.config.get_text_config().vocab_size
+            if max(tokenizer.get_vocab().values()) >= known:
+                raise BadInput(
+                    "ModelInvalid",
+                    f"The tokenizer {self.tokenizer.name} has {len(tokenizer)} tokens, but "
+                    f"{self.network.source.name} knows {known}. Use its own tokenizer.",
+                )
+            if self.slot.class_name.startswith("CLIP"):
+                limit = min(limit, tokenizer.model_max_length)
+        return TextEncoder(model, tokenizer, limit, self.picture_settings)
 
 
 @dataclass(frozen=True)
 class Components:
     family: Family
     pipeline: ModelSource | None
-    pipeline_config: Config
     vae: Network
-    text_encoders: list[Network]
-    tokenizers: list[ModelSource]
+    text: list[TextModel]
     max_tokens: int
     conditioning: str
     image_encoder: Network | None
@@ -48,73 +79,59 @@ class Components:
     @property
     def by_field(self) -> dict[str, Network]:
         """The parts that every model has, under the manifest's names."""
-        texts = zip(["textEncoder", "textEncoder2"], self.text_encoders, strict=False)
-        return {"vae": self.vae, **dict(texts)}
+        texts = {numbered("textEncoder", at): each.network for at, each in enumerate(self.text)}
+        return {"vae": self.vae, **texts}
 
     def load_text(self, dtype: torch.dtype, device: torch.device) -> list[TextEncoder]:
-        encoders = []
-        for part, source in zip(self.text_encoders, self.tokenizers, strict=True):
-            tokenizer, model = load_tokenizer(source), part.load(dtype, device)
-            if max(tokenizer.get_vocab().values()) >= model.config.vocab_size:
-                raise BadInput(
-                    "ModelInvalid",
-                    f"The tokenizer {source.name} has {len(tokenizer)} tokens, but "
-                    f"{part.source.name} knows {model.config.vocab_size}. Use its own tokenizer.",
-                )
-            limit = self.max_tokens
-            if part.class_name.startswith("CLIP"):
-                limit = min(model.config.max_position_embeddings, tokenizer.model_max_length)
-            encoders.append(TextEncoder(model, tokenizer, limit))
-        return encoders
+        return [each.load(self.max_tokens, dtype, device) for each in self.text]
 
 
 def locate_components(spec: EncoderSpec, hub: Hub) -> Components:
-    pipeline = _locate_pipeline(spec, hub)
-    index = pipeline.json(PIPELINE_FILE) if pipeline else {}
-    family = _family(spec, index)
-
-    def find(name: str | None, folder: str) -> ModelSource | None:
-        source = hub.locate(name) if name else pipeline
-        if source and not source.is_file and source.has(folder):
-            return source.part(folder)
-        return source if name else None
-
-    def require(name: str | None, folder: str, field: str) -> ModelSource:
-        if source := find(name, folder):
-            return source
-        message = f"The model has no {folder}: set model.{field}."
-        if pipeline:
-            raise pipeline.repository.lacks(message)
-        raise BadInput("ModelIncomplete", message)
-
-    names = [(spec.text_encoder, spec.tokenizer, ""), (spec.text_encoder_2, spec.tokenizer_2, "2")]
-    text_encoders, tokenizers = [], []
-    for class_name, (name, tokenizer, number) in zip(family.text_classes, names, strict=False):
-        suffix = number and f"_{number}"
-        source = require(name, f"text_encoder{suffix}", f"textEncoder{number}")
-        text_encoders.append(Network(class_name, source))
-        own = name and find(name, f"tokenizer{suffix}")
-        tokenizer = tokenizer or (name if own and _holds_tokenizer(own) else None)
-        tokenizers.append(require(tokenizer, f"tokenizer{suffix}", f"tokenizer{number}"))
-
+    finder = _Finder(spec, hub)
+    pipeline = finder.pipeline
+    index = read_index(pipeline) if pipeline else {}
+    kind = _family(spec, index)
+    vae = Network(kind.vae_class, finder.require("vae", "vae"), kind.vae_settings)
+    family = kind(index, vae.config)
+    text = [finder.text_model(at, slot) for at, slot in enumerate(family.text_slots)]
+    if len(text) < 2 and spec.text_encoder_2:
+        message = f"{family.name} has one text encoder, so remove model.textEncoder2."
+        raise BadInput("ModelInvalid", message)
+    for each in text:
+        refuse_quantised(each.network.source, each.network.config)
     conditioning = _conditioning(spec, family, pipeline)
-    vision = find(spec.image_encoder, "image_encoder") if conditioning != "none" else None
-    processor = find(None, "image_processor") if vision else None
-    is_alpha = index.get("_class_name") == pixart.ALPHA_PIPELINE
+    takes_channels = conditioning != "none" and not family.keeps_first_frame
+    vision = finder.find("imageEncoder", "image_encoder") if takes_channels else None
+    processor = finder.find(None, "image_processor") if vision else None
     return Components(
         family=family,
         pipeline=pipeline,
-        pipeline_config=index,
-        vae=Network(
-            family.vae_class, require(spec.vae, "vae", "vae"), _SCALING.get(family.name, {})
-        ),
-        text_encoders=text_encoders,
-        tokenizers=tokenizers,
-        max_tokens=spec.max_tokens or (pixart.ALPHA_MAX_TOKENS if is_alpha else family.max_tokens),
+        vae=vae,
+        text=text,
+        max_tokens=spec.max_tokens or family.max_tokens,
         conditioning=conditioning,
         image_encoder=Network(_vision_class(vision), vision) if vision else None,
-        image_processor=processor.json("preprocessor_config.json") if processor else None,
+        image_processor=processor.json(_PICTURE_SETTINGS) if processor else None,
     )
+
+
+def index_file(source: ModelSource) -> str | None:
+    """Its name, if this is a pipeline."""
+    return None if source.is_file else next(filter(source.has, INDEX_FILES), None)
+
+
+def read_index(pipeline: ModelSource) -> Config:
+    return pipeline.json(index_file(pipeline) or INDEX_FILES[0])
+
+
+def numbered(field: str, at: int) -> str:
+    """textEncoder, textEncoder2 and so on."""
+    return f"{field}{at + 1}" if at else field
+
+
+def refuse_quantised(source: ModelSource, config: Config) -> None:
+    if scheme := config.get("quantization_config"):
+        raise quantisation.refusal(source.name, scheme.get("quant_method", "bitsandbytes"))
 
 
 def pinned(spec: EncoderSpec, hub: Hub) -> EncoderSpec:
@@ -131,39 +148,80 @@ def with_revision(name: str, revision: str | None) -> str:
     return f"{name}@{revision}" if revision else name
 
 
-def _locate_pipeline(spec: EncoderSpec, hub: Hub) -> ModelSource | None:
-    if not spec.path:
-        return None
-    source = hub.locate(with_revision(spec.path, spec.revision))
-    if source.is_file or not source.has(PIPELINE_FILE):
-        raise source.repository.lacks(
-            f"{spec.path} is not a diffusers pipeline: it has no {PIPELINE_FILE}. To name parts, "
-            "set model.family, model.vae and model.textEncoder in place of model.path.",
-        )
-    return source
+class _Finder:
+    """A part is where its field says, or else in the pipeline."""
+
+    def __init__(self, spec: EncoderSpec, hub: Hub) -> None:
+        self._named, self._hub = spec.to_dict(), hub
+        self.pipeline = hub.locate(with_revision(spec.path, spec.revision)) if spec.path else None
+        if self.pipeline and not index_file(self.pipeline):
+            raise self.pipeline.repository.lacks(
+                f"{spec.path} is not a diffusers pipeline: it has no {INDEX_FILES[0]}. To name "
+                "parts, set model.family, model.vae and model.textEncoder in place of model.path.",
+            )
+
+    def find(self, field: str | None, folder: str) -> ModelSource | None:
+        name = self._named.get(field or "")
+        source = self._hub.locate(name) if name else self.pipeline
+        if source and not source.is_file and source.has(folder):
+            return source.part(folder)
+        return source if name else None
+
+    def require(self, field: str, folder: str) -> ModelSource:
+        if source := self.find(field, folder):
+            return source
+        message = f"The model has no {folder}: set model.{field}."
+        if self.pipeline:
+            raise self.pipeline.repository.lacks(message)
+        raise BadInput("ModelIncomplete", message)
+
+    def text_model(self, at: int, slot: TextSlot) -> TextModel:
+        field, tokenizer_field = numbered("textEncoder", at), numbered("tokenizer", at)
+        network = Network(slot.class_name, self.require(field, slot.folder))
+        tokenizer = None
+        if slot.tokenizer:
+            own = self.find(field, slot.tokenizer) if tokenizer_field not in self._named else None
+            has_own = own is not None and _holds_tokenizer(own)
+            tokenizer = own if has_own else self.require(tokenizer_field, slot.tokenizer)
+        settings: Config = {}
+        if slot.processor:
+            places = [self.find(each, slot.processor) for each in (tokenizer_field, field, None)]
+            holding = (p for p in places if p and not p.is_file and p.has(_PICTURE_SETTINGS))
+            settings = next((place.json(_PICTURE_SETTINGS) for place in holding), {})
+        return TextModel(slot, network, tokenizer, settings)
 
 
-def _family(spec: EncoderSpec, index: Config) -> Family:
-    name = index.get("_class_name", "")
+def _family(spec: EncoderSpec, index: Config) -> type[Family]:
+    families, name = all_families(), index.get("_class_name", "")
+    known = f"Stoker's families are {', '.join(families)}."
+    if spec.family and spec.family not in families:
+        raise BadInput("ModelInvalid", f"model.family is {spec.family}. {known}")
     found = family_of(name)
     if found and spec.family and found.name != spec.family:
         message = f"{spec.path} is of the family {found.name}, but model.family says {spec.family}."
         raise BadInput("ModelInvalid", message)
-    if family := found or FAMILIES.get(spec.family or ""):
+    if family := found or families.get(spec.family or ""):
         return family
-    known = ", ".join(FAMILIES)
-    raise BadInput("ModelInvalid", f"{spec.path} is a {name}. Stoker's families are {known}.")
+    raise BadInput("ModelInvalid", f"{spec.path} is a {name}, which no family covers. {known}")
 
 
 def _conditioning(spec: EncoderSpec, family: Family, pipeline: ModelSource | None) -> str:
-    if not family.is_video:
-        if spec.conditioning not in (None, "none"):
-            message = f"model.conditioning is only for wan, and {spec.path} is {family.name}."
-            raise BadInput("ModelInvalid", message)
-        return "none"
-    if spec.conditioning is None and pipeline and pipeline.has("transformer/config.json"):
-        return wan.conditioning_of(pipeline.part("transformer").json())
-    return spec.conditioning or "none"
+    takes = ["none", "firstFrame", "firstAndLastFrame"]
+    if not family.is_video or family.keeps_first_frame:
+        takes = takes[: 1 + family.is_video]
+    if spec.conditioning and spec.conditioning not in takes:
+        raise BadInput(
+            "ModelInvalid",
+            f"model.conditioning is {spec.conditioning}, but this {family.name} model takes only "
+            f"{' or '.join(takes)}.",
+        )
+    if spec.conditioning or not pipeline or not family.is_video:
+        return spec.conditioning or "none"
+    if family.keeps_first_frame:  # one denoiser serves with and without, so only the class tells
+        return "firstFrame" if "ImageToVideo" in family.index["_class_name"] else "none"
+    folders = [family.denoiser_folder, *(each[0] for each in family.expert_folders.values())]
+    found = next((each for each in folders if pipeline.has(f"{each}/config.json")), None)
+    return family.conditioning_of(pipeline.part(found).json()) if found else "none"
 
 
 def _holds_tokenizer(source: ModelSource) -> bool:

@@ -1,6 +1,8 @@
-"""A denoiser published as one file, which may hold the rest of its pipeline too."""
+"""A denoiser published as one file, which may hold the rest of its pipeline too, or as the
+shards of such a file."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ _SCHEDULER_MARKS: dict[str, Config] = {
 _EDM_MARKS = ("edm_mean", "edm_std", "edm_vpred.sigma_max")
 # The encoders, an average of the weights, and tables that follow from the scheduler's config.
 _NOT_THE_DENOISER = re.compile(
-    r"(first_stage_model|vae|cond_stage_model|conditioner|text_encoders|model_ema|denoiser)\."
+    r"(first_stage_model|vae|audio_vae|vocoder|cond_stage_model|conditioner|text_encoders|model_ema|denoiser)\."
     r"|(\w*alphas_cumprod\w*|betas|posterior_\w+|logvar|v_pred|ztsnr)$"
 )
 _INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")
@@ -30,7 +32,8 @@ _INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")
 class DenoiserFile:
     def __init__(self, source: ModelSource) -> None:
         self._name = source.name
-        self.tensors = read_tensors(source.fetch_weights())
+        files = map(read_tensors, source.fetch_weight_files())
+        self.tensors = {name: tensor for file in files for name, tensor in file.items()}
         if mark := next((mark for mark in _EDM_MARKS if mark in self.tensors), None):
             raise BadInput(
                 "ModelInvalid",
@@ -60,15 +63,30 @@ class DenoiserFile:
 
     def weights_for(self, model: Any, config: Config, dtype: torch.dtype) -> Tensors:
         """Under the model's names. Those that were scaled are in `dtype`."""
+        return self._renamed(self._stored.scaled(dtype), model, config)
+
+    def shapes_for(self, model: Any, config: Config) -> Tensors:
+        """The same without their values, so that nothing is read."""
+        weights = self._stored.weights.items()
+        return self._renamed(
+            {k: torch.empty(v.shape, device="meta") for k, v in weights}, model, config
+        )
+
+    def _renamed(self, tensors: Tensors, model: Any, config: Config) -> Tensors:
+        # `from_single_file` would do this, but it lets tensors go missing or unused.
         from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-        tensors, class_name = self._stored.scaled(dtype), type(model).__name__
+        class_name = type(model).__name__
         layout = SINGLE_FILE_LOADABLE_CLASSES.get(class_name)
-        if layout is None or tensors.keys() >= model.state_dict().keys():
+        names = model.state_dict().keys()
+        # The model may only be a guess, with other numbers of blocks than the file has.
+        if layout is None or _kinds(tensors) >= _kinds(names) or _kinds(tensors) <= _kinds(names):
             return tensors
 
         def convert(tensors: Tensors) -> Tensors:
-            prefixed = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+            # A U-Net's converter wants the prefix. Some of the others cannot take it off.
+            prefix = _PREFIX * class_name.startswith("UNet")
+            prefixed = {prefix + key: tensor for key, tensor in tensors.items()}
             return layout["checkpoint_mapping_fn"](checkpoint=prefixed, config=config)
 
         try:
@@ -76,3 +94,7 @@ class DenoiserFile:
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             message = f"{self._name} is not a checkpoint of {class_name} ({error!r})."
             raise BadInput("ModelInvalid", message) from error
+
+
+def _kinds(names: Iterable[str]) -> set[str]:
+    return {re.sub(r"\d+", "", name) for name in names}

@@ -2,35 +2,39 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from PIL import Image
 
 from stoker_api.encoder import EncoderSpec
 from stoker_worker.autoencoders import autoencoder_of
 from stoker_worker.autoencoders.autoencoder import Encode
 from stoker_worker.autoencoders.latents import Geometry, Normalisation
+from stoker_worker.diffusion import given_frames
 from stoker_worker.diffusion.components import locate_components, pinned
-from stoker_worker.families import wan, wan_condition
-from stoker_worker.families.text_encoder import TextEncoder, TokenLimit
+from stoker_worker.diffusion.references import empty_caption_names, ending_of
+from stoker_worker.families import TextEncoder, TokenLimit
 from stoker_worker.runtime.device import compute_dtype, true_fp32
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import load_tokenizer
+from stoker_worker.weights.network import Network
 
 # Raise these when the same weights would give other numbers: every dataset is then encoded again.
 PIXEL_VERSION = 1
 TEXT_VERSION = 1
 
 _CPU = torch.device("cpu")
-_PixelModels = tuple[Encode, wan_condition.FrameFeatures | None]
+_PixelModels = tuple[Encode, given_frames.FrameFeatures | None]
 
 
 class Encoder:
-    """Results stay on the device, in float32, and nothing here waits for the device."""
+    """Results stay on the device, and nothing here waits for the device."""
 
     def __init__(self, spec: EncoderSpec, hub: Hub, device: torch.device = _CPU) -> None:
         self.spec, self._hub, self.device = spec, hub, device
@@ -41,16 +45,23 @@ class Encoder:
         self.geometry = Geometry(
             self.family.is_video, vae.channels, vae.spatial, vae.temporal, multiple
         )
-        self.text_tensors = self.family.text_tensors
-        self._given = wan.GIVEN_FRAMES[self.components.conditioning]
+        self.text_names = tuple(self._text_shapes(1))  # of the tensors that a denoiser is given
+        # A first frame that stays in its place is the clip's own, so nothing more is cached.
+        self._conditioning = (
+            "none" if self.family.keeps_first_frame else self.components.conditioning
+        )
+        self._given = given_frames.GIVEN_FRAMES[self._conditioning]
         self._dtype = compute_dtype(device, spec.precision)
         self._text_dtype = compute_dtype(device) if spec.precision == "fp16" else self._dtype
         self._vae: Any = None
         self._pixels: _PixelModels | None = None
         self._text: list[TextEncoder] = []
         # Of two text encoders, the last is the one whose every token the denoiser reads.
-        tokenizer = partial(load_tokenizer, self.components.tokenizers[-1])
-        self.cuts_caption = TokenLimit(self._token_limit(), tokenizer).cuts
+        last = [each for each in self.components.text if each.tokenizer][-1]
+        assert last.tokenizer
+        self._token_limit = last.token_limit(self.components.max_tokens)
+        limit = self._token_limit - self.family.template_tokens
+        self.cuts_caption = TokenLimit(limit, partial(load_tokenizer, last.tokenizer)).cuts
 
     @classmethod
     def from_description(cls, described: Config) -> "Encoder":
@@ -67,7 +78,7 @@ class Encoder:
         """Changes whenever the tensors of `encode_pixels` would."""
         parts = filter(None, [self.components.vae, self.components.image_encoder])
         options = [
-            self.components.conditioning,
+            self._conditioning,
             self.components.image_processor,
             self.spec.precision,
         ]
@@ -76,13 +87,24 @@ class Encoder:
     @cached_property
     def text_key(self) -> str:
         """Changes whenever the tensors of `encode_captions` would."""
-        models = [part.identity for part in self.components.text_encoders]
-        tokenizers = [source.settings_digest() for source in self.components.tokenizers]
-        options = [self.family.name, self.components.max_tokens, self.spec.precision]
+        text = self.components.text
+        models = [each.network.identity for each in text]
+        tokenizers = [each.tokenizer.settings_digest() for each in text if each.tokenizer]
+        options: list[Any] = [self.family.name, self.components.max_tokens, self.spec.precision]
+        options += [each.picture_settings for each in text if each.picture_settings]
         return _key(TEXT_VERSION, models, tokenizers, options)
 
-    def describe(self) -> dict[str, Any]:
-        """For the dataset's descriptor. It reads a few values from each weight file."""
+    @property
+    def caption_names(self) -> tuple[str, ...]:
+        """Of every tensor that `encode_captions` may give."""
+        return (*self.text_names, *empty_caption_names(self.text_names))
+
+    def input_config(self, chosen: Config) -> Config:
+        """The entries of a denoiser's config that these encoders decide."""
+        return self.family.input_config(self.geometry.channels, self._text_shapes(1), chosen)
+
+    def describe(self, part: Callable[[Network], Config] = Network.describe) -> dict[str, Any]:
+        """For the dataset's descriptor. Describing a part reads a few values from its weights."""
         parts = {**self.components.by_field, "imageEncoder": self.components.image_encoder}
         return {
             "family": self.family.name,
@@ -91,7 +113,7 @@ class Encoder:
             "normalisation": asdict(self.normalisation),
             "conditioning": self.components.conditioning,
             "maxTokens": self.components.max_tokens,
-            "parts": {field: part.describe() for field, part in parts.items() if part},
+            "parts": {field: part(each) for field, each in parts.items() if each},
         }
 
     def pixel_shapes(self, frames: int, height: int, width: int) -> dict[str, tuple[int, ...]]:
@@ -103,21 +125,19 @@ class Encoder:
         if self._given:
             shapes["first_frame_latent"] = latent
         if vision := self.components.image_encoder:
-            shapes["clip_feature"] = wan_condition.feature_shape(vision, len(self._given))
+            shapes["clip_feature"] = given_frames.feature_shape(vision, len(self._given))
         return shapes
 
     def text_floats(self, caption: str) -> int:
         """Roughly how many numbers a caption's tensors hold, without loading a tokenizer."""
-        configs = [
-            part.config.get("text_config", part.config) for part in self.components.text_encoders
-        ]
-        if "d_model" not in configs[-1]:
-            return sum(
-                each.get("max_position_embeddings", 77) * each["hidden_size"] for each in configs
-            )
-        limit = self.components.max_tokens
+        limit = self._token_limit
         tokens = limit if self.family.pads_text else min(limit, 1 + len(caption) // 4)
-        return tokens * configs[-1]["d_model"]
+        return sum(map(math.prod, self._text_shapes(tokens).values()))
+
+    @property
+    def text_bytes(self) -> int:
+        """Of each number that `encode_captions` gives."""
+        return self._text_dtype.itemsize
 
     def load_pixels(self) -> None:
         """Load the VAE, and check its fast path against diffusers on these weights."""
@@ -136,8 +156,8 @@ class Encoder:
     def encode_pixels(self, pixels: torch.Tensor, fp32: bool = False) -> Tensors:
         """uint8 [B, T, H, W, 3] to tensors [B, ...]. Images have T = 1.
 
-        `vae_latent` is the raw posterior mean. Pixels are best left in pinned host memory, where
-        CLIP's frames are resized.
+        `vae_latent` is the raw posterior mean, in float32. Pixels are best left in pinned host
+        memory, where CLIP's frames are resized.
         """
         encode, features = self._pixel_models(fp32)
         on_device = pixels.to(self.device, non_blocking=True)
@@ -149,7 +169,7 @@ class Encoder:
                 return {"vae_latent": mean, "vae_latent_std": std}
             tensors = {"vae_latent": latent if self.geometry.video else latent[:, :, 0]}
             if self._given:
-                latents = encode(wan_condition.only_frames(on_device, self._given))
+                latents = encode(given_frames.only_frames(on_device, self._given))
                 normalised = [self.normalisation.apply(each) for each in latents]
                 tensors["first_frame_latent"] = torch.stack(normalised)
             if features:
@@ -157,26 +177,35 @@ class Encoder:
         return tensors
 
     @torch.no_grad()
-    def encode_captions(self, captions: Sequence[str], fp32: bool = False) -> list[Tensors]:
-        """`text_tensors` for each caption. Captions of like length make the cheapest batch."""
+    def encode_captions(
+        self,
+        captions: Sequence[str],
+        fp32: bool = False,
+        references: Sequence[torch.Tensor] = (),
+    ) -> list[Tensors]:
+        """Each caption's tensors, in the type that made them. Captions of like length make the
+        cheapest batch. `references`, uint8 [1, H, W, 3], go with every one of the captions."""
         if fp32 and self._text_dtype != torch.float32:
             encoders = self.components.load_text(torch.float32, self.device)  # too large to keep
         else:
             self.load_text()
             encoders = self._text
-        encoded = self.family.encode_text(captions, encoders)
-        return [{name: tensor.float() for name, tensor in each.items()} for each in encoded]
+        if not (references and self.family.text_sees_references):
+            return self.family.encode_text(captions, encoders)
+        pictures = [Image.fromarray(each[0].numpy()) for each in references]
+        encoded = {
+            caption: self.family.encode_with_references(caption, pictures, encoders)
+            for caption in dict.fromkeys(["", *captions])
+        }
+        return [encoded[caption] | ending_of(encoded[""]) for caption in captions]
 
     @torch.no_grad()
     def decode(self, latent: torch.Tensor) -> torch.Tensor:
         """One `vae_latent` to uint8 [T, H, W, 3] on the host."""
         return self.autoencoder.decode(self._load_vae(), latent)
 
-    def _token_limit(self) -> int:
-        config = self.components.text_encoders[-1].config
-        config = config.get("text_config", config)
-        is_t5 = "d_model" in config
-        return self.components.max_tokens if is_t5 else config.get("max_position_embeddings", 77)
+    def _text_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        return self.family.text_shapes([each.config for each in self.components.text], tokens)
 
     def _pixel_models(self, fp32: bool) -> _PixelModels:
         if fp32 and self._dtype != torch.float32:
@@ -186,9 +215,9 @@ class Encoder:
         assert self._pixels
         return self._pixels
 
-    def _load_features(self, dtype: torch.dtype) -> wan_condition.FrameFeatures | None:
+    def _load_features(self, dtype: torch.dtype) -> given_frames.FrameFeatures | None:
         if part := self.components.image_encoder:
-            return wan_condition.FrameFeatures(
+            return given_frames.FrameFeatures(
                 part, self.components.image_processor, dtype, self.device
             )
         return None

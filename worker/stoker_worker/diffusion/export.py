@@ -1,45 +1,119 @@
-"""A trained denoiser, saved with its encoders as a pipeline that plain diffusers loads."""
+"""Trained denoisers, saved with their encoders as a pipeline that plain diffusers loads."""
 
 import inspect
+import json
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from accelerate import init_empty_weights
 
+from stoker_worker.diffusion.components import INDEX_FILES, index_file
+from stoker_worker.diffusion.denoisers import weights_of
+from stoker_worker.diffusion.given_frames import image_processor
 from stoker_worker.diffusion.starting_model import StartingModel
-from stoker_worker.families.wan_condition import image_processor
-from stoker_worker.weights import Tensors
-from stoker_worker.weights.loading import load_tensors
+from stoker_worker.weights import Config, Tensors
+from stoker_worker.weights.hub import Hub
+from stoker_worker.weights.loading import load_tensors, load_tokenizer
+from stoker_worker.weights.location import ModelSource
+from stoker_worker.weights.network import Network
 
 _CPU = torch.device("cpu")
+_LEFT_OUT = ("safety_checker", "feature_extractor")
+_PLAIN_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors")
+_SETTINGS = re.compile(r"[^.]+\.(json|model|txt|spm|jinja|safetensors\.index\.json)")
 
 
-def export_pipeline(
-    base: StartingModel, weights: Tensors, scheduler: Any, text_dtype: torch.dtype, folder: Path
-) -> None:
-    with init_empty_weights():
-        denoiser = base.denoiser_class(**base.config)
-    buffers = {name: each for name, each in denoiser.state_dict().items() if not each.is_meta}
-    load_tensors(denoiser, buffers | weights, base.name)
-    parts = base.encoder.components
-    components = {
-        base.family.denoiser_folder: denoiser,
-        "scheduler": scheduler,
-        "vae": parts.vae.load(torch.float32, _CPU),
-        "requires_safety_checker": False,
-    }
-    for suffix, text in zip(["", "_2"], parts.load_text(text_dtype, _CPU), strict=False):
-        components |= {f"text_encoder{suffix}": text.model, f"tokenizer{suffix}": text.tokenizer}
-    if parts.image_encoder:
-        components["image_encoder"] = parts.image_encoder.load(text_dtype, _CPU)
-        components["image_processor"] = image_processor(parts.image_encoder, parts.image_processor)
-    flags = {key: value for key, value in base.pipeline_config.items() if isinstance(value, bool)}
-    pipeline = getattr(diffusers, base.family.pipeline_class(base.config))
-    arguments = {
-        name: (flags | components).get(name)
-        for name, parameter in inspect.signature(pipeline).parameters.items()
-        if name in flags | components or parameter.default is parameter.empty
-    }
-    pipeline(**arguments).save_pretrained(folder)
+class PipelineExport:
+    """Writes each component into a folder of its own, and then the index that names them."""
+
+    def __init__(self, base: StartingModel, hub: Hub, dtype: torch.dtype, folder: Path) -> None:
+        """`dtype` is for frozen parts that cannot be copied as they are."""
+        self._base, self._hub, self._dtype, self._folder = base, hub, dtype, folder
+        self._components = base.encoder.components
+        self._written: dict[str, Any] = {}
+
+    def write(self, weights: Tensors, scheduler: Any, conditioning: str) -> None:
+        self._save("scheduler", scheduler)
+        self._write_denoisers(weights)
+        self._write_encoders()
+        self._write_index(conditioning)
+
+    def _write_denoisers(self, weights: Tensors) -> None:
+        base = self._base
+        for name, source in base.denoisers.items():
+            folder = base.family.expert_folders[name][0] if name else base.family.denoiser_folder
+            if name in base.trained:
+                model = source.build_empty(source.config)
+                buffers = {
+                    key: each for key, each in model.state_dict().items() if not each.is_meta
+                }
+                load_tensors(model, buffers | weights_of(name, weights), base.name)
+                self._save(folder, model)
+            elif source.weights and (source.file or not self._copy(folder, source.weights)):
+                self._save(folder, source.load(self._dtype, self._hub))
+
+    def _write_encoders(self) -> None:
+        components = self._components
+        self._write_network("vae", components.vae, torch.float32)
+        for text in components.text:
+            self._write_network(text.slot.folder, text.network, self._dtype)
+            folder = text.slot.tokenizer
+            if folder and text.tokenizer and not self._copy(folder, text.tokenizer):
+                self._save(folder, load_tokenizer(text.tokenizer))
+        if vision := components.image_encoder:
+            self._write_network("image_encoder", vision, self._dtype)
+            self._save("image_processor", image_processor(vision, components.image_processor))
+
+    def _write_index(self, conditioning: str) -> None:
+        family, pipeline = self._base.family, self._components.pipeline
+        entries = family.pipeline_entries(self._base.config, conditioning)
+        index = {**self._source_index, **entries, "requires_safety_checker": False}
+        taken = inspect.signature(getattr(diffusers, entries["_class_name"])).parameters
+        denoisers = [each[0] for each in family.expert_folders.values()]
+        for name in taken.keys() - {*self._written, *denoisers, *_LEFT_OUT}:
+            if pipeline and isinstance(index.get(name), list) and pipeline.has(name):
+                self._copy(name, pipeline.part(name), as_it_is=True)  # such as a vocoder
+        kept = {k: v for k, v in index.items() if k in taken and not isinstance(v, list)}
+        absent = {
+            name: [None, None]
+            for name, each in taken.items()
+            if each.default is each.empty or isinstance(index.get(name), list)
+        }
+        head = {"_class_name": entries["_class_name"], "_diffusers_version": diffusers.__version__}
+        document = json.dumps(head | absent | kept | self._written, indent=2, sort_keys=True)
+        (self._folder / INDEX_FILES[0]).write_text(document + "\n")
+
+    @property
+    def _source_index(self) -> Config:
+        pipeline = self._components.pipeline
+        return pipeline.json(name) if pipeline and (name := index_file(pipeline)) else {}
+
+    def _write_network(self, folder: str, network: Network, dtype: torch.dtype) -> None:
+        if not self._copy(folder, network.source):
+            self._save(folder, network.load(dtype, _CPU, sees_pictures=True))
+
+    def _save(self, folder: str, component: Any) -> None:
+        component.save_pretrained(self._folder / folder)
+        kind = type(component)
+        self._written[folder] = [kind.__module__.partition(".")[0], kind.__name__]
+
+    def _copy(self, folder: str, source: ModelSource, as_it_is: bool = False) -> bool:
+        """False unless it is the pipeline's own, with any weights as plain safetensors."""
+        pipeline, entry = self._components.pipeline, self._source_index.get(folder)
+        if not (pipeline and entry and entry[0] and pipeline.has(folder)):
+            return False
+        if source.location != pipeline.part(folder).location:
+            return False
+        weights = source.fetch_weight_files() if source.has("config.json") else []
+        if not as_it_is and not all(_PLAIN_WEIGHTS.fullmatch(file.name) for file in weights):
+            return False
+        local = source.fetch_weights() if weights else source.fetch_settings()
+        settings = [file for file in local.iterdir() if _SETTINGS.fullmatch(file.name)]
+        (self._folder / folder).mkdir()
+        for file in [*settings, *weights]:
+            shutil.copyfile(file, self._folder / folder / file.name)
+        self._written[folder] = entry
+        return True

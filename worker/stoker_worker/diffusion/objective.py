@@ -7,18 +7,19 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import diffusers
-import numpy as np
 import torch
 
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.families.family import Family
+from stoker_worker.families import Family
 from stoker_worker.weights import Config
 
 _FLOW = "flow_prediction"
 _PREDICTIONS = ("epsilon", "v_prediction", "sample", _FLOW)
 _ZERO_SNR = "rescale_betas_zero_snr"
 _ZERO_SNR_SCHEDULER = "EulerDiscreteScheduler"
+
+Levels = tuple[float, float]  # the least and the most noise, after the shift
 
 
 class Noised(NamedTuple):
@@ -30,7 +31,7 @@ class Noised(NamedTuple):
 
 class Objective:
     def __init__(self, spec: DiffusionSpec, family: Family, scheduler_config: Config) -> None:
-        self._spec, self._family = spec, family
+        self._spec, self.family = spec, family
         self.scheduler = _scheduler(scheduler_config, spec.scheduler or {})
         self._config = config = self.scheduler.config
         is_flow = type(self.scheduler).__name__.startswith("FlowMatch")
@@ -44,9 +45,24 @@ class Objective:
                 f"{', '.join(_PREDICTIONS)}: set it in diffusion.scheduler.",
             )
 
-    def noised(self, latent: torch.Tensor, noise: torch.Tensor, quantile: float) -> Noised:
+    def levels_within(self, served: Levels, expert: str) -> Levels:
+        """What the job trains of the levels that a denoiser serves."""
+        timesteps = self._spec.timesteps
+        low, high = max(served[0], timesteps.min or 0), min(served[1], timesteps.max or 1)
+        if low >= high:
+            raise BadInput(
+                "ConfigInvalid",
+                f"diffusion.timesteps leaves the expert for {expert} noise nothing to train on: it "
+                f"serves the levels from {served[0]:g} to {served[1]:g}. Widen min and max, or set "
+                "diffusion.expert to the other one.",
+            )
+        return low, high
+
+    def noised(
+        self, latent: torch.Tensor, noise: torch.Tensor, quantile: float, levels: Levels
+    ) -> Noised:
         """`quantile`, between 0 and 1, picks the noise level from its distribution."""
-        level = self._level(quantile, latent.shape)
+        level = self._level(quantile, latent.shape, levels)
         timestep = level * self._config.num_train_timesteps
         if self.prediction == _FLOW:
             signal, spread = 1 - level, level
@@ -73,35 +89,47 @@ class Objective:
         scheduler = type(self.scheduler).from_config(self._config)
         options: dict[str, Any] = {"num_inference_steps": steps}
         if self._config.get("use_dynamic_shifting"):
-            options["mu"] = self._log_shift(shape)
-        if self._family.linear_sigmas and type(scheduler).__name__.startswith("FlowMatchEuler"):
-            options["sigmas"] = np.linspace(1, 1 / steps, steps)
+            options["mu"] = self._log_shift(shape, steps)
+        sigmas = self.family.sigmas(steps)
+        if sigmas is not None and type(scheduler).__name__.startswith("FlowMatchEuler"):
+            options |= {"sigmas": sigmas, "num_inference_steps": len(sigmas)}
         scheduler.set_timesteps(device=device, **options)
         return scheduler
 
-    def _level(self, quantile: float, shape: Sequence[int]) -> float:
+    def _level(self, quantile: float, shape: Sequence[int], levels: Levels) -> float:
+        """The distribution is cut to `levels`, and keeps its shape between them."""
         timesteps = self._spec.timesteps
-        level = min(max(quantile, 1e-7), 1 - 1e-7)
-        by_default = timesteps.sampling == "auto" and self.prediction == _FLOW
-        if by_default or timesteps.sampling == "logitNormal":
-            logit = NormalDist(timesteps.logit_mean, timesteps.logit_std).inv_cdf(level)
-            level = 1 / (1 + math.exp(-min(max(logit, -30), 30)))
         shift = timesteps.shift or self._default_shift(shape)
-        return shift * level / (1 + (shift - 1) * level)
+        by_default = timesteps.sampling == "auto" and self.prediction == _FLOW
+        is_logit = by_default or timesteps.sampling == "logitNormal"
+        logits = NormalDist(timesteps.logit_mean, timesteps.logit_std)
+
+        def share_below(shifted: float) -> float:
+            if not 0 < shifted < 1:
+                return shifted
+            level = _shifted(shifted, 1 / shift)
+            return logits.cdf(math.log(level / (1 - level))) if is_logit else level
+
+        first, last = map(share_below, levels)
+        level = min(max(first + quantile * (last - first), 1e-7), 1 - 1e-7)
+        if is_logit:
+            level = 1 / (1 + math.exp(-min(max(logits.inv_cdf(level), -30), 30)))
+        return min(max(_shifted(level, shift), levels[0]), levels[1])
 
     def _default_shift(self, shape: Sequence[int]) -> float:
         if self.prediction != _FLOW:
             return 1.0
         if self._config.get("use_dynamic_shifting"):
-            return math.exp(self._log_shift(shape))
+            return math.exp(self._log_shift(shape, None))
         return self._config.get("flow_shift") or self._config.get("shift") or 1.0
 
-    def _log_shift(self, shape: Sequence[int]) -> float:
-        """Linear in the number of tokens."""
-        tokens, get = math.prod(shape[1:]) / self._family.patch**2, self._config.get
-        few, many = get("base_image_seq_len", 256), get("max_image_seq_len", 4096)
-        low, high = get("base_shift", 0.5), get("max_shift", 1.15)
-        return low + (high - low) * (tokens - few) / (many - few)
+    def _log_shift(self, shape: Sequence[int], steps: int | None) -> float:
+        tokens = math.prod(shape[1:]) / self.family.patch**2
+        return self.family.log_shift(self._config, tokens, steps)
+
+
+def _shifted(level: float, shift: float) -> float:
+    return shift * level / (1 + (shift - 1) * level)
 
 
 def require_arguments(config: Config, target: type, field: str) -> None:

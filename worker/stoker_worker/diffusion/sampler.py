@@ -20,6 +20,7 @@ class PreparedPrompt:
     prompt: Prompt
     shape: tuple[int, ...]  # of its latent
     guidance: float
+    fps: float
     given: Tensors
     negative: Tensors | None  # for a second pass, if guidance takes one
 
@@ -48,6 +49,8 @@ def denoise(
         output = predict(noisy, timestep[None], given)
         if negative:
             unguided = predict(noisy, timestep[None], negative)
-            output = unguided + prepared.guidance * (output - unguided)
+            output = objective.family.guide(output, unguided, prepared.guidance)
         latent = scheduler.step(output, timestep, latent, return_dict=False, **options)[0]
+    if "first_frame" in given:
+        latent[:, :, :1] = given["first_frame"]
     return latent[0]

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from stoker_api import diffusion as api
 from stoker_api.protocol import BadInput
@@ -15,14 +16,25 @@ log = logging.getLogger(__name__)
 _CHANGE_CHECK_SECONDS = 10
 
 
-class TrainingSet:
-    """One entry of `diffusion.datasets`."""
+class Encoding:
+    """What an entry of `diffusion.datasets` was encoded with, or will be."""
+
+    def __init__(self, spec: api.Dataset, name: str, model: dict[str, Any]) -> None:
+        self.spec, self.name = spec, name
+        self.model = model  # `Encoder.describe()`
+
+    @property
+    def is_paired(self) -> bool:
+        return self.spec.condition_stream is not None
+
+
+class TrainingSet(Encoding):
+    """One entry of `diffusion.datasets`, with its rows."""
 
     def __init__(self, spec: api.Dataset) -> None:
         assert spec.path, "the operator puts a path in place of encodeJob"
-        self.spec, self.name = spec, spec.path
         self.dataset = Dataset(spec.path)
-        self.model = self.dataset.descriptor.model
+        super().__init__(spec, spec.path, self.dataset.descriptor.model)
         self.examples = self.dataset.examples(spec.stream)
         if not self.examples:
             message = f"The dataset {self.name} has no samples. Its report.jsonl says why."
@@ -32,10 +44,6 @@ class TrainingSet:
         self.read = self.dataset.read  # callers leave the tensors as they are: they may be cached
         self._entry = self.dataset.store.stat(DESCRIPTOR)
         self._next_check = time.monotonic() + _CHANGE_CHECK_SECONDS
-
-    @property
-    def is_paired(self) -> bool:
-        return self.spec.condition_stream is not None
 
     @property
     def size_in_bytes(self) -> int:

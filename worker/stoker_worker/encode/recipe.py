@@ -2,17 +2,21 @@
 
 import json
 import math
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from stoker_api.encode import EncodeJobSpec, Size
 from stoker_api.protocol import BadInput
-from stoker_worker.dataset.descriptor import UNNAMED
-from stoker_worker.dataset.index import Media, key_of
+from stoker_worker.dataset.descriptor import UNNAMED, read_descriptor
+from stoker_worker.dataset.index import Media, Row, key_of
 from stoker_worker.diffusion.encoder import Encoder
-from stoker_worker.media.request import Framing, Request, Timing
-from stoker_worker.sources.sample import Sample
-from stoker_worker.storage import Store
+from stoker_worker.diffusion.references import reference_framing
+from stoker_worker.media.pool import DecoderPool
+from stoker_worker.media.request import Cut, Framing, Request, Timing
+from stoker_worker.sources.sample import Sample, SourcePath, ask_decoder
+from stoker_worker.storage import Store, open_store
 
 # Raise this when the same file would decode to other pixels: datasets are then encoded again.
 DECODER_VERSION = 1
@@ -20,10 +24,8 @@ DECODER_VERSION = 1
 # Every file is then decoded again, but only those are encoded again.
 DECODER_REVISION = 2
 
-# Wan's gives 832x480 for 16:9.
-_DEFAULT_BUCKETS = {"wan": (624, 32), "sd": (512, 64)}
-_OTHER_BUCKETS = (1024, 64)
 _ASSUMED_CHUNKS = 16
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Recipe:
@@ -33,9 +35,15 @@ class Recipe:
         # Sorted, since the API server does not keep a manifest's order.
         self.streams = sorted(spec.source.streams or [UNNAMED])
         self.framing = _framing(spec.size, encoder)
+        _require_references(spec, encoder)
+        self.least_references = encoder.family.references.start
+        self.text_sees_references = encoder.family.text_sees_references
+        self.pixel_dtype = "float32" if spec.output.dtype == "auto" else spec.output.dtype
+        self.text_dtype = _text_dtype(spec, encoder)
         video = spec.video
         self.timing = None
         if encoder.geometry.video:
+            _require_lengths(video.lengths, encoder)
             takes_model_rate = video.fps is None and video.window != "uniform"
             self.timing = Timing(
                 lengths=video.lengths,
@@ -48,12 +56,13 @@ class Recipe:
             )
         shaping = self.describe()
         timing = shaping["video"] or {}
+        del shaping["text_dtype"]
         # These only choose among the files, so changing them keeps the others' latents.
         choosing = shaping["size"].pop("min_source"), timing.pop("repeat_last", 0)
         # These change some files' pixels, and only decoding a file shows whether it is one of them.
         self.rules = key_of(json.dumps([shaping.pop("decoder_revision"), timing.pop("max_fps", 0)]))
         self.pixel_key = key_of(json.dumps(shaping, sort_keys=True), encoder.pixel_key)
-        self._text_key = key_of(encoder.text_key, spec.output.dtype)
+        self._text_key = key_of(encoder.text_key, self.text_dtype)
         captions = spec.source.caption.model_dump_json(include={"key", "prefix", "missing"})
         self.key = key_of(
             self.pixel_key,
@@ -68,7 +77,8 @@ class Recipe:
         return {
             "decoder_version": DECODER_VERSION,
             "decoder_revision": DECODER_REVISION,
-            "dtype": self.spec.output.dtype,
+            "dtype": self.pixel_dtype,
+            "text_dtype": self.text_dtype,
             "size": asdict(self.framing),
             "video": asdict(self.timing) if self.timing else None,
         }
@@ -79,8 +89,12 @@ class Recipe:
         admitted = min(row.source) >= self.framing.min_source and (pads or not row.padded)
         return admitted and media.key == self.pixel_key
 
-    def text_key(self, caption: str) -> str:
-        return key_of(self._text_key, caption)
+    def text_key(self, caption: str, references: Sequence[Media] = ()) -> str:
+        seen = [each.key for each in references if self.text_sees_references]
+        return key_of(self._text_key, caption, *seen)
+
+    def reference_key(self, digest: str, cut: Cut) -> str:
+        return key_of(self.pixel_key, self.rules, digest, f"{cut.width} {cut.height} {cut.box}")
 
     def cuts_caption(self, caption: str) -> bool:
         return self._encoder.cuts_caption(caption)
@@ -93,10 +107,22 @@ class Recipe:
             for stream, file in zip(self.streams, sample.files, strict=True)
         }
 
+    def reference_request(
+        self, source: Store, file: SourcePath, target: Row | Cut, decoders: DecoderPool
+    ) -> Request:
+        """It opens the file, whose shape decides how it is fitted."""
+        request = Request(source.resolve(file.path), Framing(), None, self.spec.decoding.max_pixels)
+        size = ask_decoder(file, partial(decoders.survey, request)).size
+        fitted = Framing((target.width, target.height), stretch=self.framing.stretch)
+        multiple = self._encoder.geometry.multiple_of
+        return replace(request, framing=reference_framing(size, target.source, fitted, multiple))
+
     def row_bytes(self, frames: int, height: int, width: int, caption: str) -> int:
-        shapes = self._encoder.pixel_shapes(frames, height, width).values()
-        numbers = sum(map(math.prod, shapes)) + self._encoder.text_floats(caption)
-        return numbers * (4 if self.spec.output.dtype == "float32" else 2)
+        shapes = list(self._encoder.pixel_shapes(frames, height, width).values())
+        shapes += shapes[:1] * len(self.source.references or ())  # of about the same area
+        text_bytes = _BYTES.get(self.text_dtype, self._encoder.text_bytes)
+        pixels = sum(map(math.prod, shapes)) * _BYTES[self.pixel_dtype]
+        return pixels + self._encoder.text_floats(caption) * text_bytes
 
     def typical_sample_bytes(self) -> int:
         """Before any file is opened."""
@@ -110,7 +136,7 @@ class Recipe:
 
 
 def _framing(size: Size, encoder: Encoder) -> Framing:
-    resolution, multiple = _DEFAULT_BUCKETS.get(encoder.family.name, _OTHER_BUCKETS)
+    resolution, multiple = encoder.family.bucket
     needed = encoder.geometry.multiple_of
     given = {"width": size.width, "height": size.height, "multipleOf": size.multiple_of}
     for field, value in given.items():
@@ -129,3 +155,41 @@ def _framing(size: Size, encoder: Encoder) -> Framing:
         crops=size.crops,
         flip=size.flip,
     )
+
+
+def _text_dtype(spec: EncodeJobSpec, encoder: Encoder) -> str:
+    """Under auto, an output whose text is in float32 stays so, and is not encoded again."""
+    if spec.output.dtype != "auto":
+        return spec.output.dtype
+    earlier = read_descriptor(open_store(spec.output.path))
+    was = earlier and earlier.recipe.get("text_dtype", earlier.recipe["dtype"])
+    return "float32" if encoder.family.is_read_by_fastvideo or was == "float32" else "auto"
+
+
+def _require_references(spec: EncodeJobSpec, encoder: Encoder) -> None:
+    given, taken, name = (
+        len(spec.source.references or ()),
+        encoder.family.references,
+        encoder.family.name,
+    )
+    if given < taken.start:
+        message = (
+            f"A {name} model edits a picture. Name it in source.references, as in "
+            '["before/{name}"], and select the targets with source.include.'
+        )
+    elif given not in taken:
+        most = f"at most {taken[-1]}" if taken[-1] else "none"
+        message = f"source.references names {given} pictures, but a {name} model takes {most}."
+    else:
+        return
+    raise BadInput("ModelInvalid", message)
+
+
+def _require_lengths(lengths: Sequence[int], encoder: Encoder) -> None:
+    step = encoder.geometry.temporal
+    for frames in (each for each in lengths if (each - 1) % step):
+        raise BadInput(
+            "InvalidSize",
+            f"video asks for {frames} frames, but this {encoder.family.name} model takes one more "
+            f"than a multiple of {step}: use {frames - (frames - 1) % step}.",
+        )

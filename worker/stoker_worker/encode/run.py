@@ -50,7 +50,7 @@ class _Rank:
         process.reporter.phase(Phase.PLAN, "Identifying the models")
         self._encoder = Encoder(spec.model, Hub(self._output, process), process.device)
         self._recipe = Recipe(spec, self._encoder)
-        self._device = DeviceQueue(self._encoder, process, spec.output.dtype)
+        self._device = DeviceQueue(self._encoder, process, self._recipe)
 
     def follow(self) -> None:
         self._process.reporter.phase(Phase.WAIT, "Waiting for the plan")
@@ -142,7 +142,7 @@ class _Rank:
         """Describing them would download the weights, which an unchanged rerun has no use for."""
         earlier = read_descriptor(self._output) if nothing_encoded else None
         if earlier and earlier.key == self._recipe.key:
-            return earlier.model
+            return earlier.model | {"conditioning": self._encoder.components.conditioning}
         return self._encoder.describe()
 
     def _holds_tensors(self, key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import re
+from fractions import Fraction
 
 import av
 import torch
@@ -21,7 +22,9 @@ def sample_file(prepared: PreparedPrompt, pixels: torch.Tensor) -> tuple[str, by
     with av.open(file, "w", format="mp4") as container:
         # Tagged with the matrix that the conversion uses, or players would guess it from the size.
         options = {"crf": "16", "x264-params": "colormatrix=smpte170m"}
-        stream = container.add_stream("libx264", prepared.prompt.fps, options)
+        stream = container.add_stream(
+            "libx264", Fraction(prepared.fps).limit_denominator(1001), options
+        )
         stream.height, stream.width = frames.shape[1:3]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))

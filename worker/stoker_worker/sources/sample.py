@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     files: list[SourcePath]  # one for each stream
     caption: str = ""  # without its prefix
     caption_file: str = ""  # if set, the worker reads the caption from it
+    references: tuple[SourcePath, ...] = ()
     earlier: Earlier | None = None
     suspect: bool = False  # its worker died while holding it
 
@@ -35,7 +36,9 @@ class Sample(NamedTuple):
     def from_json(cls, values: list[Any]) -> "Sample":
         sample = cls(*values)
         files = [SourcePath(*file) for file in sample.files]
-        return sample._replace(files=files, earlier=sample.earlier and Earlier(*sample.earlier))
+        references = tuple(SourcePath(*file) for file in sample.references)
+        earlier = sample.earlier and Earlier(*sample.earlier)
+        return sample._replace(files=files, references=references, earlier=earlier)
 
 
 class Excluded(Exception):

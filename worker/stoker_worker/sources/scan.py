@@ -37,6 +37,7 @@ class Reading(Protocol):
     source: Source
     streams: list[str]
     takes_video: bool
+    least_references: int
     key: str  # changes whenever the same files would give other rows
 
 
@@ -93,6 +94,7 @@ class _Scan:
             self._paths = [Template(spec.streams[stream]) for stream in reading.streams]
         else:
             self._paths = [Template(spec.file or self._default_file())]
+        self._references = [Template(each) for each in spec.references or []]
         self._id = Template(spec.id) if spec.id else None
         self._caption_file = Template(caption.file) if caption.file else None
         self._caption_column = caption.column
@@ -155,9 +157,17 @@ class _Scan:
         else:
             files = [self._media(path)]
         caption, caption_file = self._caption(path, values)
-        facts = [part for file in (*files, caption_file or ()) for part in file]
+        references = self._references_of(path, values)
+        facts = [part for file in (*files, *references, caption_file or ()) for part in file]
         stamp = key_of(self._reading.key, sample_id, caption, *facts)
-        return Sample(sample_id, stamp, files, caption, caption_file.path if caption_file else "")
+        caption_path = caption_file.path if caption_file else ""
+        return Sample(sample_id, stamp, files, caption, caption_path, references)
+
+    def _references_of(self, path: str, values: Values) -> tuple[SourcePath, ...]:
+        given = [each for each in self._references if all(values[f].strip() for f in each.fields)]
+        if len(given) < self._reading.least_references:
+            raise Excluded("failed", path, "the table names no reference for it")
+        return tuple(self._media(self._files.tidy(each.fill(values))) for each in given)
 
     def _media(self, path: str) -> SourcePath:
         if not path:
@@ -200,9 +210,10 @@ class _Scan:
         return "", file
 
     def _named_columns(self) -> list[str]:
-        """In an id or a caption's path, a column takes precedence over the file's own fields."""
+        """Except in the media's own path, a column takes precedence over the file's fields."""
         of_media = [field for template in self._paths for field in template.fields]
-        others = [f for each in (self._id, self._caption_file) if each for f in each.fields]
+        templates = (self._id, self._caption_file, *self._references)
+        others = [f for each in templates if each for f in each.fields]
         if not self._spec.metadata:
             if unknown := [field for field in of_media + others if field not in FILE_FIELDS]:
                 raise BadInput(

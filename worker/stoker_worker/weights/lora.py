@@ -10,6 +10,8 @@ from torch import nn
 from stoker_api.lora import Lora
 from stoker_api.protocol import BadInput
 
+LoraLayers = dict[str, tuple[torch.Tensor, torch.Tensor]]  # the down and the up matrix, by layer
+
 
 def add_lora(model: nn.Module, lora: Lora, default_targets: str | Sequence[str]) -> Any:
     """Freeze the model, give it fp32 adapters in place, and return peft's config for them."""
@@ -55,3 +57,11 @@ def linear_layer_names(model: nn.Module) -> list[str]:
 def adapter_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Trained parameters under the names that LoRA files use: `<layer>.lora_A.weight`."""
     return {name.replace(".default", ""): tensor for name, tensor in weights.items()}
+
+
+def lora_tensors(prefix: str, layers: LoraLayers) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}{layer}.lora_{side}.weight": matrix
+        for layer, matrices in layers.items()
+        for side, matrix in zip("AB", matrices, strict=True)
+    }

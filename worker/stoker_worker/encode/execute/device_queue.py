@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ import torch
 from stoker_api.protocol import BadInput, Phase
 from stoker_worker.dataset.parquet import StoredTensor, StoredTensors
 from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode.recipe import Recipe
 from stoker_worker.media.request import Unusable
 from stoker_worker.runtime.device import is_out_of_memory
 from stoker_worker.runtime.process import Process
@@ -37,12 +38,18 @@ class _Item:
     content: Any  # a caption, or uint8 pixels [T, H, W, 3]
     kind: tuple[int, ...]  # the pixels' shape; empty for a caption
     guard: Guard | None  # with one, it goes alone, and inside that
+    references: Sequence[torch.Tensor] = ()  # that a caption's encoder sees; it then goes alone
     future: Future[StoredTensors] = field(default_factory=Future)
     since: float = field(default_factory=time.monotonic)
 
     @property
     def part(self) -> str:
         return "pixels" if self.kind else "text"
+
+    @property
+    def shares(self) -> bool:
+        """Whether it may be in a batch with others."""
+        return not self.guard and not self.references
 
 
 class _Launched(NamedTuple):
@@ -57,8 +64,9 @@ class DeviceQueue:
     """Any thread adds work, and one calls `step`. On a GPU each batch is launched before the one
     before it is collected, so the device never waits for Python."""
 
-    def __init__(self, encoder: Encoder, process: Process, dtype: str) -> None:
-        self._encoder, self._process, self._dtype = encoder, process, getattr(torch, dtype)
+    def __init__(self, encoder: Encoder, process: Process, recipe: Recipe) -> None:
+        self._encoder, self._process = encoder, process
+        self._dtypes = {"pixels": recipe.pixel_dtype, "text": recipe.text_dtype}
         self._on_gpu = process.device.type == "cuda"
         self._clips: list[_Item] = []
         self._captions: list[_Item] = []
@@ -80,8 +88,11 @@ class DeviceQueue:
         content = self._stack([pixels])[0] if self._on_gpu and alone else torch.from_numpy(pixels)
         return self._add(self._clips, _Item(content, pixels.shape, guard))
 
-    def add_caption(self, caption: str, guard: Guard | None = None) -> Future[StoredTensors]:
-        return self._add(self._captions, _Item(caption, (), guard))
+    def add_caption(
+        self, caption: str, guard: Guard | None = None, references: Sequence[np.ndarray] = ()
+    ) -> Future[StoredTensors]:
+        pictures = [torch.from_numpy(each) for each in references]
+        return self._add(self._captions, _Item(caption, (), guard, pictures))
 
     def step(self, timeout: float, *, clips: bool = True) -> bool:
         """Encode one batch, waiting at most `timeout` for one. False if there was nothing to do."""
@@ -147,8 +158,8 @@ class DeviceQueue:
                 else self._captions
             )
             items = queue[:1]
-            if items and not items[0].guard:
-                alike = [item for item in queue if item.kind == items[0].kind and not item.guard]
+            if items and items[0].shares:
+                alike = [item for item in queue if item.kind == items[0].kind and item.shares]
                 count = min(len(alike), self._limit(items[0].kind))
                 # Powers of two, since cuDNN tunes itself again for every new batch size.
                 items = alike[: 2 ** (count.bit_length() - 1) if items[0].kind else count]
@@ -214,11 +225,11 @@ class DeviceQueue:
             results = [{name: t[at] for name, t in tensors.items()} for at in range(len(items))]
         else:
             captions = sorted(set(contents), key=lambda caption: (len(caption), caption))
-            encoded = dict(
-                zip(captions, self._encoder.encode_captions(captions, fp32), strict=True)
-            )
+            rows = self._encoder.encode_captions(captions, fp32, items[0].references)
+            encoded = dict(zip(captions, rows, strict=True))
             results = [encoded[caption] for caption in contents]
-        results = [{name: t.to(self._dtype).contiguous() for name, t in r.items()} for r in results]
+        dtype = self._dtypes[items[0].part]
+        results = [{name: _as_stored(t, dtype) for name, t in r.items()} for r in results]
         finite = torch.stack([t.isfinite().all() for result in results for t in result.values()])
         finite = finite.view(len(items), -1).all(1).to("cpu", non_blocking=True)
         results = [{name: t.to("cpu", non_blocking=True) for name, t in r.items()} for r in results]
@@ -252,6 +263,11 @@ class DeviceQueue:
                 self._launch([item], fp32=True)
             else:
                 what = "latent" if item.kind else "text embedding"
-                stored = str(self._dtype).removeprefix("torch.")
+                stored = self._dtypes[item.part].replace("auto", "float32")
                 reason = f"its {what} is not finite as {stored}, even when encoded in fp32"
                 item.future.set_exception(Unusable(reason))
+
+
+def _as_stored(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    keeps = dtype == "auto" or not tensor.is_floating_point()
+    return (tensor if keeps else tensor.to(getattr(torch, dtype))).contiguous()

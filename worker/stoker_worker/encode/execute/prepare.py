@@ -5,24 +5,31 @@ import time
 from concurrent.futures import Future
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker_worker.dataset.index import Media, Record, Row
-from stoker_worker.dataset.parquet import DamagedFile, RowReader, StoredTensors
+from stoker_worker.dataset.parquet import LATENT, DamagedFile, RowReader, StoredTensors
+from stoker_worker.diffusion.references import is_reference, reference_name
 from stoker_worker.encode.execute.device_queue import DeviceQueue, Guard
 from stoker_worker.encode.plan.suspects import marked
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.encode.revision import same_pixels, unchanged_streams
 from stoker_worker.encode.streams import common_requests, require_alike
 from stoker_worker.media.pool import DecoderPool
-from stoker_worker.media.request import Cut, Request
+from stoker_worker.media.request import Cut, Digest, Request
 from stoker_worker.runtime.process import Process
 from stoker_worker.sources.captions import caption_of
 from stoker_worker.sources.sample import Excluded, Sample, SourcePath, ask_decoder, printable
 from stoker_worker.storage import Store, open_store
 
 log = logging.getLogger(__name__)
+
+
+class PreparedReference(NamedTuple):
+    media: Media
+    tensors: Future[StoredTensors]  # of which only the latent is stored
 
 
 @dataclass(eq=False)
@@ -35,12 +42,14 @@ class Prepared:
     text: Future[StoredTensors] | None = None
     media: dict[str, Media] = field(default_factory=dict)
     pixels: dict[str, list[Future[StoredTensors]]] = field(default_factory=dict)
+    references: list[PreparedReference] = field(default_factory=list)
     problem: Excluded | None = None
     decode_seconds: float = 0.0
 
     @property
     def pixel_futures(self) -> list[Future[StoredTensors]]:
-        return [future for futures in list(self.pixels.values()) for future in list(futures)]
+        own = [future for futures in list(self.pixels.values()) for future in list(futures)]
+        return own + [each.tensors for each in list(self.references)]
 
     def cancel(self) -> None:
         for future in self.pixel_futures:
@@ -49,6 +58,7 @@ class Prepared:
     def conclude(self) -> None:
         """Once every future is done: one clip's failure is the whole sample's."""
         outcomes = [(media.file, f) for s, media in self.media.items() for f in self.pixels[s]]
+        outcomes += [(each.media.file, each.tensors) for each in self.references]
         for file, future in [*outcomes, (self.sample.files[0].path, self.text)]:
             if self.problem is None and future and (error := future.exception()):
                 self.problem = Excluded("failed", file, str(error))
@@ -77,20 +87,48 @@ class Preparer:
         prepared.job = earlier.job if earlier else ""
         try:
             prepared.caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
-            prepared.text_key = self._recipe.text_key(prepared.caption)
             self._prepare_pixels(prepared, earlier)
+            pictures = [self._add_reference(prepared, file, earlier) for file in sample.references]
             prepared.caption_is_cut = self._recipe.cuts_caption(prepared.caption)
         except Excluded as problem:
             prepared.problem = problem.with_traceback(None)
             prepared.cancel()
             return
-        if prepared.text is None and earlier and earlier.text == prepared.text_key:
+        references = [each.media for each in prepared.references]
+        prepared.text_key = self._recipe.text_key(prepared.caption, references)
+        if earlier and earlier.text != prepared.text_key:
+            prepared.text = None  # what was copied with the pixels is stale
+        elif earlier:
             for stream, media in earlier.streams.items():
                 if prepared.text is None and (rows := self._read(sample, stream, media.rows[:1])):
                     prepared.text = self._text_of(rows[0])
         if prepared.text is None:
             prepared.job = self._process.job_uid
-            prepared.text = self._device.add_caption(prepared.caption, self._guard(sample))
+            seen = pictures if self._recipe.text_sees_references else []
+            prepared.text = self._device.add_caption(prepared.caption, self._guard(sample), seen)
+
+    def _add_reference(
+        self, prepared: Prepared, file: SourcePath, earlier: Record | None
+    ) -> np.ndarray:
+        """Returns its pixels. Decoding costs little, so only the VAE's work is ever reused."""
+        sample, recipe, at = prepared.sample, self._recipe, len(prepared.references)
+        ((stream, target),) = prepared.media.items()
+        request = recipe.reference_request(self._source, file, target.rows[0], self._decoders)
+        clips: list[tuple[Cut, np.ndarray]] = []
+        decode = partial(self._decoders.decode, request, lambda *clip: clips.append(clip))
+        digest = ask_decoder(file, decode)
+        cut, pixels = clips[-1]
+        key = recipe.reference_key(digest.hash, cut)
+        held = earlier.references[at : at + 1] if earlier else []
+        rows = earlier.streams[stream].rows if earlier and held and held[0].key == key else []
+        if stored := self._read(sample, stream, rows[:1]):
+            tensors = _done({LATENT: stored[0][reference_name(at)]})
+        else:
+            prepared.job = self._process.job_uid
+            tensors = self._device.add_clip(pixels, self._guard(sample))
+        media = self._media_of(file, digest, key, [Row(**asdict(cut))])
+        prepared.references.append(PreparedReference(media, tensors))
+        return pixels
 
     def _prepare_pixels(self, prepared: Prepared, earlier: Record | None) -> None:
         sample, streams = prepared.sample, self._recipe.streams
@@ -117,8 +155,7 @@ class Preparer:
             path, version = files[stream]
             prepared.media[stream] = replace(media, file=printable(path), version=version)
             prepared.pixels[stream] = [self._pixels_of(tensors) for tensors in read[stream]]
-            if earlier.text == prepared.text_key:
-                prepared.text = self._text_of(read[stream][0])
+            prepared.text = self._text_of(read[stream][0])
         return True
 
     def _decode(
@@ -146,12 +183,15 @@ class Preparer:
         digest = self._decoders.decode(request, on_clip)
         prepared.decode_seconds += (seconds := time.monotonic() - start - queueing)
         self._process.reporter.add_stage("decode", seconds)
-        prepared.media[stream] = Media(
+        prepared.media[stream] = self._media_of(file, digest, self._recipe.pixel_key, rows)
+
+    def _media_of(self, file: SourcePath, digest: Digest, key: str, rows: list[Row]) -> Media:
+        return Media(
             file=printable(file.path),
             version=file.version,
             hash=digest.hash,
             blocks=digest.blocks,
-            key=self._recipe.pixel_key,
+            key=key,
             rules=self._recipe.rules,
             rows=rows,
         )
@@ -166,10 +206,11 @@ class Preparer:
         return []
 
     def _pixels_of(self, tensors: StoredTensors) -> Future[StoredTensors]:
-        return _done({name: t for name, t in tensors.items() if name not in self._text_names})
+        others = {name for name in tensors if name in self._text_names or is_reference(name)}
+        return _done({name: t for name, t in tensors.items() if name not in others})
 
     def _text_of(self, tensors: StoredTensors) -> Future[StoredTensors]:
-        return _done({name: tensors[name] for name in self._text_names})
+        return _done({name: t for name, t in tensors.items() if name in self._text_names})
 
     def _guard(self, sample: Sample) -> Guard | None:
         return partial(marked, self._output, self._process, sample.id) if sample.suspect else None

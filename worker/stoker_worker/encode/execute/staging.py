@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stoker_worker.dataset.index import File, Part, Record, hash_of
 from stoker_worker.dataset.parquet import LATENT, TEXT, Content, write_rows
+from stoker_worker.diffusion.references import reference_name
 from stoker_worker.encode.execute.prepare import Prepared
 from stoker_worker.encode.ledger import Ledger, staged_key
 from stoker_worker.sources.sample import printable
@@ -40,11 +41,16 @@ def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: s
         caption_is_cut=prepared.caption_is_cut,
         tokens=text[TEXT].shape[0],
     )
+    shared = dict(text)
+    for at, (reference, tensors) in enumerate(prepared.references):
+        latent = shared[reference_name(at)] = tensors.result()[LATENT]
+        shaped = replace(reference.rows[0], shape=latent.shape)
+        record.references.append(replace(reference, rows=[shaped]))
     for stream, media in prepared.media.items():
         file, rows = contents.setdefault(stream, []), []
         for row, future in zip(media.rows, prepared.pixels[stream], strict=True):
             pixels = future.result()
             rows.append(replace(row, at=len(file), shape=pixels[LATENT].shape))
-            file.append(Content(sample.id, media.file, prepared.caption, rows[-1], pixels | text))
+            file.append(Content(sample.id, media.file, prepared.caption, rows[-1], pixels | shared))
         record.streams[stream] = replace(media, rows=rows)
     return record

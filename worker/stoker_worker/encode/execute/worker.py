@@ -60,7 +60,7 @@ class Worker:
         spare = process.cores - 1 if process.device.type == "cuda" else process.cores // 4
         self._width = decoding.processes or min(max(2, spare), _MAX_DECODERS)
         self._decoders = DecoderPool(decoding.timeout_seconds, process.reporter.beat)
-        text = tuple(encoder.text_tensors)
+        text = encoder.caption_names
         self._preparer = Preparer(recipe, process, ledger.output, self._decoders, device, text)
         self._preparers = ThreadPoolExecutor(self._width, "prepare")
         self._writers = ThreadPoolExecutor(_WRITERS, "write")

@@ -72,7 +72,7 @@ class _Probed(NamedTuple):
     cuts: list[tuple[str, list[Cut]]]  # each stream's, with its file
     caption: str
     kept_streams: int
-    keeps_text: bool
+    keeps_the_rest: bool  # its text and its references
 
 
 class _Totals:
@@ -131,14 +131,18 @@ class _Totals:
             if stream in stored
         )
         by_file = [(files[stream].path, each) for stream, each in cuts.items()]
-        return _Probed(
-            by_file, caption, kept, bool(earlier and earlier.text == recipe.text_key(caption))
-        )
+        for file in sample.references:
+            request = recipe.reference_request(self._source, file, by_file[0][1][0], decoders)
+            ask_decoder(file, partial(decoders.probe, request))
+        held = earlier.references if earlier else []
+        same_references = [each.version for each in held] == [f.version for f in sample.references]
+        same_text = bool(earlier and earlier.text == recipe.text_key(caption, held))
+        return _Probed(by_file, caption, kept, same_text and same_references)
 
     def _add_probed(self, probed: _Probed, weight: float) -> None:
         self.overview.add_rows(probed.cuts, self._recipe.cuts_caption(probed.caption), weight)
         self._add_size((cuts for _, cuts in probed.cuts), probed.caption, weight)
-        if probed.kept_streams == len(probed.cuts) and probed.keeps_text:
+        if probed.kept_streams == len(probed.cuts) and probed.keeps_the_rest:
             self.confirmed += weight
         elif probed.kept_streams:
             self.partly += weight

@@ -31,7 +31,8 @@ class Summary:
             media = (
                 f"{s} {m.key} {m.hash}{revised(m.rows)}" for s, m in sorted(record.streams.items())
             )
-            self.digest ^= int(key_of(record.id, record.text, *media), 16)  # in any order
+            references = (each.key for each in record.references)
+            self.digest ^= int(key_of(record.id, record.text, *media, *references), 16)  # any order
 
     def report(self) -> bytes:
         lines = (

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,22 @@ from stoker_api.diffusion import FrozenBase
 from stoker_api.protocol import BadInput, Phase
 from stoker_worker.diffusion import inputs, placement
 from stoker_worker.diffusion.adapters import Adapters
-from stoker_worker.diffusion.compatibility import is_conditioned, require_compatible
-from stoker_worker.diffusion.export import export_pipeline
+from stoker_worker.diffusion.compatibility import require_compatible
+from stoker_worker.diffusion.denoisers import Denoisers
+from stoker_worker.diffusion.export import PipelineExport
 from stoker_worker.diffusion.objective import Objective
 from stoker_worker.diffusion.placement import Recompute
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.generate.prompts import prepare_prompts
 from stoker_worker.runtime.device import compute_dtype
-from stoker_worker.train.batches import keyed_seed
 from stoker_worker.train.kernels import speed_up_on_cpu
 from stoker_worker.train.task import Context, MicroBatch, Scores, Task
 from stoker_worker.train.tasks.diffusion.data import Data
+from stoker_worker.train.tasks.diffusion.draws import HELD_OUT_DRAWS, Draws
 from stoker_worker.train.tasks.diffusion.gallery import Gallery
 from stoker_worker.weights import Tensors
 
 log = logging.getLogger(__name__)
-
-# A held-out sample is scored at these quantiles of the noise level, with the same noise each time.
-_HELD_OUT_QUANTILES = (0.125, 0.375, 0.625, 0.875)
 
 
 class DiffusionTask(Task):
@@ -49,6 +48,7 @@ class DiffusionTask(Task):
         self.base = StartingModel(spec, self.data.sources[0], context.hub, self._device)
         require_compatible(self.base, self.data.sources)
         self.objective = Objective(spec, self.base.family, self.base.scheduler_config)
+        self._draws = Draws(spec, self.data, self.base, self.objective, self._seed)
         self.prompts = prepare_prompts(
             context.spec.evaluation.prompts or [],
             self.base,
@@ -68,40 +68,44 @@ class DiffusionTask(Task):
             self._log_data()
 
     def shape(self, sample: int, epoch: int) -> tuple[int, ...]:
-        example = self.data[sample].example
-        tokens = example.tokens if self.base.family.pads_text else 0
-        return (*example.variants[0].row.shape, tokens)
+        return self._draws.shape(sample, epoch)
 
     def cost(self, sample: int, epoch: int) -> int:
-        return math.prod(self.shape(sample, epoch)[1:-1])
+        example = self.data[sample].example
+        shapes = [example.variants[0].row.shape, *example.references]
+        return sum(math.prod(shape[1:]) for shape in shapes)
+
+    def count(self, sample: int) -> int:
+        return len(self.base.trained)
 
     def name(self, sample: int) -> str:
         return self.data[sample].example.id
 
     def blocks(self) -> list[nn.Module]:
-        return placement.blocks_of(self.model)
+        return self.denoisers.blocks()
 
-    def load(self, batch: MicroBatch) -> Tensors:
-        tensors = inputs.collate([self._draw(sample, batch.epoch) for sample in batch.ids])
-        if self._device.type != "cuda":
-            return tensors
-        with torch.cuda.device(self._device):  # or this thread would open a context on GPU 0
-            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
+    def load(self, batch: MicroBatch) -> dict[str, Tensors]:
+        """A batch for each expert that is trained. Every sample trains all of them."""
+        drawn = [self._draws.draw(sample, batch.epoch) for sample in batch.ids]
+        return {
+            expert: self._pinned(inputs.collate([each[expert] for each in drawn]))
+            for expert in self.base.trained
+        }
 
-    def loss(self, batch: Tensors) -> torch.Tensor:
-        batch = inputs.on_device(batch, self._device)
-        error = self.predict(batch["noisy"], batch["timestep"], batch) - batch["target"]
-        return (error.square().flatten(1).mean(dim=1) * batch["weight"]).sum()
+    def loss(self, batches: dict[str, Tensors]) -> torch.Tensor:
+        return torch.stack([self._loss_of(*each) for each in batches.items()]).sum()
 
-    def backward(self, batch: Tensors, weight: float) -> torch.Tensor:
-        shape = batch["noisy"].shape
+    def backward(self, batches: dict[str, Tensors], weight: float) -> torch.Tensor:
+        """One expert after the other, so that only one's activations are ever held."""
+        shape = batches[self.base.trained[0]]["noisy"].shape
         if self._compiled and shape not in self._shapes_run:  # this phase has a longer deadline
             self._shapes_run.add(shape)
             self.context.process.reporter.phase(Phase.COMPILE, "Compiling the model's blocks")
         self._rows_in_pass = shape[0]
-        loss = super().backward(batch, weight)
+        backward = super().backward
+        losses = [backward({expert: batch}, weight) for expert, batch in batches.items()]
         self._rows_in_pass = 0
-        return loss
+        return torch.stack(losses).sum()
 
     def release_memory(self) -> bool:
         """A smaller micro-batch costs less than recomputing, so only for one sample alone."""
@@ -113,13 +117,18 @@ class DiffusionTask(Task):
             return False
         self._recompute_more()
         log.warning("One sample does not fit: going on with more gradient checkpointing")
-        placement.arrange_passes(self.model, self._recompute, self._compiled)
+        placement.arrange_passes(self.denoisers, self._recompute, self._compiled)
         self._shapes_run.clear()
         return True
 
     def predict(self, noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors) -> torch.Tensor:
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
-            return self.base.family.predict(self.model, noisy, timesteps, given).float()
+        """For sampling: by the expert that serves this noise level."""
+        names = list(self.denoisers.by_name)
+        steps = self.objective.scheduler.config.num_train_timesteps
+        serving = (
+            name for name in names[:-1] if timesteps[0] >= self.base.noise_range(name)[0] * steps
+        )
+        return self._predict(next(serving, names[-1]), noisy, timesteps, given)
 
     def evaluate(self, step: int, budget: int) -> Scores:
         # Other shapes and no gradients would each compile again, for little work.
@@ -127,18 +136,41 @@ class DiffusionTask(Task):
             return {"loss": self._held_out_loss(budget)} if self.data.held_out else {}
 
     def sample(self, step: int) -> int:
-        encoder = self.base.encoder
-        with torch.compiler.set_stance("force_eager"):
-            return Gallery(self.context, self.prompts, self.objective, self.predict, encoder).fill(
-                step
-            )
+        gallery = Gallery(
+            self.context, self.prompts, self.objective, self.predict, self.base.encoder
+        )
+        with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+            for adapters in self._adapters:
+                stack.enter_context(adapters.without_helper())
+            return gallery.fill(step)
 
     def export(self, weights: Tensors, folder: Path) -> None:
-        if self._adapters:
-            self._adapters.export(weights, folder)
-        else:
-            scheduler = self.objective.scheduler
-            export_pipeline(self.base, weights, scheduler, self.context.dtype, folder)
+        for adapters in self._adapters:
+            adapters.export(weights, folder)
+        if not self._adapters:
+            export = PipelineExport(self.base, self.context.hub, self.context.dtype, folder)
+            export.write(
+                weights, self.objective.scheduler, self.base.encoder.components.conditioning
+            )
+
+    def _predict(
+        self, expert: str, noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors
+    ) -> torch.Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._in_bf16):
+            return self.denoisers.predict(expert, noisy, timesteps, given).float()
+
+    def _loss_of(self, expert: str, batch: Tensors) -> torch.Tensor:
+        batch = inputs.on_device(batch, self._device)
+        error = self._predict(expert, batch["noisy"], batch["timestep"], batch) - batch["target"]
+        if "first_frame" in batch:  # it is given, so there is nothing to predict
+            error = error[:, :, 1:]
+        return (error.square().flatten(1).mean(dim=1) * batch["weight"]).sum()
+
+    def _pinned(self, tensors: Tensors) -> Tensors:
+        if self._device.type != "cuda":
+            return tensors
+        with torch.cuda.device(self._device):  # or this thread would open a context on GPU 0
+            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
 
     def _build_model(self) -> None:
         context, lora, frozen = self.context, self._spec.lora, self._spec.base or FrozenBase()
@@ -150,53 +182,40 @@ class DiffusionTask(Task):
             is_chosen = frozen.precision in ("fp32", "bf16")
             dtype = compute_dtype(self._device, frozen.precision) if is_chosen else context.dtype
         self._in_bf16 = torch.bfloat16 in (dtype, context.dtype)
-        context.seed_new_weights()
-        self.model = self.base.load(dtype).train()
-        self._adapters = lora and Adapters(self.model, lora, self.base.family, context.hub)
-        placement.unify_gradient_layouts(self.model)
+        self._adapters: list[Adapters] = []
+        # An expert that is not trained is only needed for sampling.
+        names = list(self.base.denoisers) if self.prompts else self.base.trained
+        self.denoisers = Denoisers(
+            self.base.family, {name: self._load(name, dtype) for name in names}
+        )
+        self.model = self.denoisers.model.train()
         if not context.sharded:
-            placement.place(self.model, frozen, dtype, self._device)
-        # A U-Net's blocks all differ in width, and hooks that move weights break a graph.
-        compiles = self.base.family.denoiser_folder != "unet" and not placement.shrinks(frozen)
+            placement.place(self.denoisers, frozen, dtype, self._device)
+        # Hooks that move weights break a graph.
+        compiles = self.base.family.compiles and not placement.shrinks(frozen)
         self._compiled = self._spec.compile and compiles and self._device.type == "cuda"
         self._recompute = Recompute.NOTHING
         if context.spec.training.gradient_checkpointing or placement.shrinks(frozen):
             self._recompute_more()
-        placement.arrange_passes(self.model, self._recompute, self._compiled)
+        placement.arrange_passes(self.denoisers, self._recompute, self._compiled)
         if self._device.type == "cpu":
             speed_up_on_cpu(self.model)
+
+    def _load(self, expert: str, dtype: torch.dtype) -> Any:
+        context, family, is_trained = self.context, self.base.family, expert in self.base.trained
+        context.seed_new_weights()
+        dtype = dtype if is_trained or self._spec.lora else context.dtype
+        model = self.base.denoisers[expert].load(dtype, context.hub)
+        if not is_trained:
+            model.requires_grad_(False)
+        elif self._spec.lora:
+            self._adapters.append(Adapters(model, expert, self._spec, family, context.hub))
+        family.adjust(model)
+        return model
 
     def _recompute_more(self) -> None:
         keeps_attention = self._compiled and self._recompute is Recompute.NOTHING
         self._recompute = Recompute.ALL_BUT_ATTENTION if keeps_attention else Recompute.EVERYTHING
-
-    def _draw(self, number: int, epoch: int) -> Tensors:
-        """One sample, noised. Everything random in it follows from (seed, epoch, number)."""
-        sample, is_held_out = self.data[number], number >= self.data.size
-        variant, stored, pair = sample.read(sample.variant(epoch))
-        generator = torch.Generator().manual_seed(keyed_seed(self._seed, "noise", epoch, number))
-        quantile, chance = torch.rand(2, dtype=torch.float64, generator=generator).tolist()
-        latent = stored["vae_latent"].float()
-        noise = torch.randn(latent.shape, generator=generator)
-        if "vae_latent_std" in stored:
-            latent = latent + stored["vae_latent_std"] * torch.randn(
-                latent.shape, generator=generator
-            )
-        noised = self.objective.noised(
-            self.base.encoder.normalisation.apply(latent),
-            noise,
-            _HELD_OUT_QUANTILES[epoch] if is_held_out else quantile,
-        )
-        if chance < self._spec.caption_dropout and not is_held_out:
-            given = inputs.unconditional_text(self.base, sample.source)
-        else:
-            given = inputs.text_inputs(self.base, stored)
-        if is_conditioned(self.base):
-            given |= inputs.condition_inputs(self.base, sample.source, pair or stored)
-        row = variant.row
-        sizes = [*variant.original_size, *variant.crop_top_left, row.height, row.width]
-        drawn = {**noised._asdict(), "sizes": sizes, "guidance": self._spec.guidance}
-        return given | {k: torch.as_tensor(v, dtype=torch.float32) for k, v in drawn.items()}
 
     def _held_out_loss(self, budget: int) -> float:
         group, held_out = self.context.group, self.data.held_out
@@ -205,14 +224,14 @@ class DiffusionTask(Task):
         batches = [
             MicroBatch(tuple(samples), draw)
             for samples in self.split(ordered, 0, budget, rows)
-            for draw in range(len(_HELD_OUT_QUANTILES))
+            for draw in range(HELD_OUT_DRAWS)
         ]
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for batch, counts in group.rounds(batches):
             loss = self.loss(self.load(batch))
             if counts:
                 total += loss
-        return sum(group.gather(total.item())) / (len(held_out) * len(_HELD_OUT_QUANTILES))
+        return sum(group.gather(total.item())) / (sum(map(self.count, held_out)) * HELD_OUT_DRAWS)
 
     def _require_held_out_loss(self) -> None:
         evaluation = self.context.spec.evaluation
@@ -224,12 +243,23 @@ class DiffusionTask(Task):
     def _identity(self) -> dict[str, Any]:
         """Models and datasets by content, so that they may move; and all that shapes the loss."""
         settings = self._spec.to_dict()
-        for harmless in ("revision", "compile", "base"):
+        for harmless in ("revision", "compile", "base", "expert"):
             settings.pop(harmless, None)
-        if self._adapters and self._adapters.start_digest:
-            settings["lora"] = self._adapters.start_digest
-        model = self.base.weights and self.base.weights.weights_digest()
-        return settings | {"model": model, "datasets": self.data.identity} | self.base.identity
+        facts = {
+            "lora": " ".join(each.start_digest or "" for each in self._adapters).strip(),
+            "helperLora": " ".join(each.helper_digest or "" for each in self._adapters).strip(),
+            "first frame": [
+                at
+                for at, each in enumerate(self.data.sources)
+                if self._draws.gives_first_frame(each)
+            ],
+        }
+        settings |= {name: fact for name, fact in facts.items() if fact}
+        return (
+            settings
+            | {"model": self.base.digest, "datasets": self.data.identity}
+            | self.base.identity
+        )
 
     def _log_data(self) -> None:
         warnings = (source.dataset.colour_warning() for source in self.data.sources)

@@ -1,4 +1,4 @@
-"""What Wan's I2V and Fun-InP models are given: a clip of only some frames, and CLIP's view."""
+"""What an image-to-video model is given: a clip of only some frames, and CLIP's view."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from stoker_worker.weights import Config
 from stoker_worker.weights.network import Network
 
+GIVEN_FRAMES = {"none": [], "firstFrame": [0], "firstAndLastFrame": [0, -1]}
 _GREY = 127.5  # zero, once pixels are scaled to [-1, 1]
 
 
@@ -28,7 +29,7 @@ def image_processor(part: Network, config: Config | None) -> Any:
     from transformers import CLIPImageProcessorPil
 
     side = _vision_config(part)["image_size"]
-    squashed = {"size": {"height": side, "width": side}, "do_center_crop": False}  # as Wan does
+    squashed = {"size": {"height": side, "width": side}, "do_center_crop": False}
     return CLIPImageProcessorPil.from_dict(dict(config or squashed))
 
 

@@ -1,0 +1,136 @@
+"""One denoiser before it is loaded: a folder, a single file, or only a config."""
+
+import inspect
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+
+from stoker_api.protocol import BadInput
+from stoker_worker.diffusion.components import refuse_quantised
+from stoker_worker.diffusion.denoiser_file import DenoiserFile
+from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.diffusion.objective import require_arguments
+from stoker_worker.weights import Config, Tensors
+from stoker_worker.weights.hub import Hub
+from stoker_worker.weights.loading import first_few, load_pretrained, load_tensors
+from stoker_worker.weights.location import ModelSource
+
+
+class DenoiserSource:
+    def __init__(self, weights: ModelSource | None, chosen: Config, encoder: Encoder) -> None:
+        """`chosen` is the user's `diffusion.config`."""
+        self.weights, self._chosen, self._encoder = weights, chosen, encoder
+        self._family = encoder.family
+        self.name = weights.name if weights else "diffusion.config"
+        self.model_class = getattr(diffusers, self._family.denoiser_class)
+
+    @cached_property
+    def file(self) -> DenoiserFile | None:
+        """For weights that may not have diffusers' names."""
+        if self.weights is None:
+            return None
+        is_original = self._stated.get("_class_name") in self._family.original_classes
+        return DenoiserFile(self.weights) if self.weights.is_file or is_original else None
+
+    @cached_property
+    def config(self) -> Config:
+        """With every default filled in."""
+        require_arguments(self._chosen, self.model_class, "diffusion.config")
+        if self.file:
+            return self._config_of(self.file)
+        if self.weights is None:
+            return self._completed(self._encoder.input_config(self._chosen))
+        refuse_quantised(self.weights, self._stated)
+        family, found = self._family, self._stated.get("_class_name")
+        if found and found not in (family.denoiser_class, *family.former_classes):
+            raise BadInput(
+                "ModelInvalid",
+                f"{self.name} is a {found}, but its dataset is for {family.name}, which trains a "
+                f"{family.denoiser_class}.",
+            )
+        return self._completed(self._stated)
+
+    def require_fit(self) -> None:
+        """What `load` would refuse, as far as shapes show it."""
+        model = self.build_empty(self.config)
+        if self.file:
+            self._fill(model, self.file.shapes_for(model, self.config))
+
+    def build_empty(self, config: Config) -> Any:
+        with init_empty_weights():
+            return self._build(config)
+
+    def load(self, dtype: torch.dtype, hub: Hub) -> Any:
+        """On the CPU."""
+        if self.weights is None:
+            return self._build(self.config)
+        if self.file is None:
+            changes = {k: v for k, v in self._chosen.items() if k in self.config}
+            unused = self._family.unused_tensors
+            return load_pretrained(self.model_class, self.weights, dtype, unused=unused, **changes)
+        model = self.build_empty(self.config)
+        self._fill(model, self.file.weights_for(model, self.config, dtype))
+        in_fp32 = set(model._keep_in_fp32_modules or ())
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.to(torch.float32 if in_fp32 & {*name.split(".")} else dtype)
+        if unknown := self.file.unknown:
+            hub.note(
+                "model file",
+                f"{self.name} holds {len(unknown)} tensors outside its denoiser and encoders, "
+                f"which are left out ({first_few(unknown)}).",
+            )
+        del self.file
+        return model
+
+    @cached_property
+    def _stated(self) -> Config:
+        return self.weights.json() if self.weights and not self.weights.is_file else {}
+
+    def _fill(self, model: Any, tensors: Tensors) -> None:
+        load_tensors(model, tensors, self.name, unused=self._family.unused_tensors)
+
+    def _completed(self, found: Config) -> Config:
+        arguments = list(inspect.signature(self.model_class.__init__).parameters.values())[1:]
+        entries = {**found, **self._chosen}
+        return {each.name: entries.get(each.name, each.default) for each in arguments}
+
+    def _build(self, config: Config) -> Any:
+        try:
+            return self.model_class(**config)
+        except (ValueError, TypeError, NotImplementedError, ZeroDivisionError) as error:
+            message = f"{self._family.denoiser_class} refuses diffusion.config: {error}"
+            raise BadInput("ConfigInvalid", message) from error
+
+    def _config_of(self, file: DenoiserFile) -> Config:
+        """The first candidate that the file's tensors fit, name for name and shape for shape."""
+        known = list(self._known_configs())
+        for like in [*known, *([] if self._chosen else self._family.published.values())]:
+            try:
+                model = self.build_empty(config := self._completed(like))
+                shapes = file.shapes_for(model, config)
+                config = self._completed(
+                    self._family.config_from(shapes, {**config, **self._stated})
+                )
+                self._fill(self.build_empty(config), shapes)
+            except (BadInput, KeyError):
+                continue
+            return config
+        if known:  # loading names the tensors that do not fit
+            return self._completed(known[0])
+        raise BadInput(
+            "ModelIncomplete",
+            f"{self.name} is none of the published {self._family.name} models "
+            f"({', '.join(self._family.published)}), and has no config. Check that it is of this "
+            "family. If it is, give it as diffusion.config.",
+        )
+
+    def _known_configs(self) -> Iterator[Config]:
+        pipeline, folder = self._encoder.components.pipeline, self._family.denoiser_folder
+        if self._chosen:
+            yield self._encoder.input_config(self._chosen)
+        elif pipeline and pipeline.has(f"{folder}/config.json"):
+            yield pipeline.part(folder).json()

@@ -1,0 +1,1 @@
+"""What the families share: their base class, text encoders and token layouts."""

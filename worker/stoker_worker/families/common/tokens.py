@@ -1,0 +1,36 @@
+"""Latents as a transformer's tokens, and back."""
+
+from itertools import count, takewhile
+
+import torch
+import torch.nn.functional as F
+
+from stoker_worker.weights import Tensors
+
+
+def pack(latents: torch.Tensor, patch: int) -> torch.Tensor:
+    """[B, C, H, W] to [B, tokens, C × patch²], with the channel as a token's slowest axis."""
+    return F.pixel_unshuffle(latents, patch).flatten(2).mT
+
+
+def unpack(tokens: torch.Tensor, like: torch.Tensor, patch: int) -> torch.Tensor:
+    """The first tokens, as latents of the size of `like`. Any that follow are references."""
+    rows, columns = grid_of(like, patch)
+    return F.pixel_shuffle(tokens[:, : rows * columns].mT.unflatten(2, (rows, columns)), patch)
+
+
+def grid_of(latents: torch.Tensor, patch: int) -> tuple[int, int]:
+    return latents.shape[-2] // patch, latents.shape[-1] // patch
+
+
+def references_in(given: Tensors) -> list[torch.Tensor]:
+    names = (f"reference_{number}" for number in count())
+    return [given[name] for name in takewhile(given.__contains__, names)]
+
+
+def clean_first_frame(timesteps: torch.Tensor, clips: torch.Tensor, patch: int) -> torch.Tensor:
+    """A timestep for each token of [B, C, T, H, W], of which the first frame's are zero."""
+    rows, columns = grid_of(clips, patch)
+    each = timesteps[:, None].repeat(1, clips.shape[2] * rows * columns)
+    each[:, : rows * columns] = 0
+    return each

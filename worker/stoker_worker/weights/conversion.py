@@ -1,6 +1,7 @@
 """Runs a converter from a file's layout to a library's, so that it can drop no tensor unseen."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,27 @@ def converted(tensors: Tensors, converter: Callable[[Tensors], Tensors]) -> Tens
         for key, tensor in tensors.items()
         if id(tensor) not in used
     }
+
+
+def renamed(tensors: Tensors, names: Mapping[str, Any]) -> Tensors:
+    """Each pattern is replaced in turn, by a text or as a function says."""
+    result: Tensors = {}
+    for key, tensor in tensors.items():
+        for pattern, replacement in names.items():
+            key = re.sub(pattern, replacement, key)
+        result[f"{key} (twice)" if key in result else key] = tensor
+    return result
+
+
+def diffusers_converter(class_name: str) -> Callable[..., Tensors]:
+    """What `from_single_file` renames a class's tensors with.
+
+    diffusers does not make it public. `from_single_file` itself cannot serve: it takes the config
+    from the hub, drops scales, and only warns of unused tensors.
+    """
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    return SINGLE_FILE_LOADABLE_CLASSES[class_name]["checkpoint_mapping_fn"]
 
 
 class _Uses(TorchFunctionMode):

@@ -32,8 +32,7 @@ def load_pretrained(
     `unused` matches the start of the names that the checkpoint may hold beyond the model's own,
     such as the other half of a CLIP. `options` go to `from_pretrained`.
     """
-    if scheme := source.json().get("quantization_config"):
-        raise quantisation.refusal(source.name, scheme.get("quant_method", "bitsandbytes"))
+    require_unquantised(source)
     folder = source.fetch_weights()
     _silence_transformers()
     if model_class.__module__.startswith("diffusers"):
@@ -48,6 +47,11 @@ def load_pretrained(
     unexpected = _beyond(found["unexpected_keys"], unused)
     _require_fit(model, source.name, found["missing_keys"], unexpected, misshapen)
     return model.eval()
+
+
+def require_unquantised(folder: ModelSource) -> None:
+    if scheme := folder.json().get("quantization_config"):
+        raise quantisation.refusal(folder.name, scheme.get("quant_method", "bitsandbytes"))
 
 
 def load_tokenizer(source: ModelSource, **options: Any) -> Any:

@@ -1,19 +1,24 @@
 """One network of a pipeline: its config and identity without its weights, and then the weights."""
 
 import importlib
-import math
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from stoker_api.protocol import BadInput
-from stoker_worker.weights import Config, Tensors, single_files
-from stoker_worker.weights.loading import load_pretrained, load_tensors, read_tensors
+from stoker_worker.weights import Config, Tensors, language_models, single_files
+from stoker_worker.weights.loading import (
+    load_pretrained,
+    load_tensors,
+    read_tensors,
+    require_unquantised,
+)
 from stoker_worker.weights.location import ModelSource
+from stoker_worker.weights.quantisation import Stored, separate_scales
+from stoker_worker.weights.sketches import TOLERANCE, joined, sketch, sketches_agree, tolerance_of
 
 # What a checkpoint may hold beside the class that we load from it.
 _OTHER_HALVES = {
@@ -24,10 +29,6 @@ _OTHER_HALVES = {
     "CLIPVisionModel": r"text_model\.|visual_projection|text_projection|logit_scale",
 }
 _MODEL_TYPES = {"T5": ("t5", "mt5"), "UMT5": ("umt5",), "CLIP": ("clip",)}
-# Weights that have no effect on what is encoded: a VAE with a tuned decoder is the same encoder.
-_NOT_ENCODING = r"decoder\.|post_quant_conv|lm_head|loss\.|(visual|text)_projection"
-_SKETCH_SIZE = 32
-_SKETCH_TOLERANCE = 5e-3  # rounding the weights to bf16 moves a sketch by about 2e-3
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Network:
     @cached_property
     def config(self) -> Config:
         if self.source.is_file:
-            return {**self.file_settings, **single_files.file_config(self.class_name, self.source)}
+            return {**self.file_settings, **self._file().config()}
         config = self.source.json()
         self._require_class(config)
         # The library's version, or where a model was saved from, does not make it another model.
@@ -53,15 +54,41 @@ class Network:
     @property
     def identity(self) -> tuple[Any, ...]:
         """All that its outputs depend on. Stoker 0.1.1 could drop a file's scales."""
-        is_scaled = self.source.is_file and single_files.is_scaled(self.class_name, self.source)
+        is_scaled = self.source.is_file and self._file().stored.scales
         return (self.digest, self.config, "scaled") if is_scaled else (self.digest, self.config)
 
-    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+    def load(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        depth: int | None = None,
+        sees_pictures: bool = False,
+    ) -> Any:
+        """Frozen, in evaluation mode.
+
+        A decoder-only language model comes without its head, and without its vision tower unless
+        it `sees_pictures`. With a `depth` it has only so many layers and no final norm, so each
+        of its hidden states is what the whole model has after as many layers.
+        """
         is_vae = self.class_name.startswith("Autoencoder")
         library = importlib.import_module("diffusers" if is_vae else "transformers")
         model_class = getattr(library, self.class_name)
-        unused = _OTHER_HALVES.get(self.class_name)
         config = self.config  # refuses another class by name, before a download
+        if self._is_language_model:
+            return language_models.load_language_model(
+                model_class,
+                config,
+                self._stored_language_model(),
+                self.source.name,
+                dtype,
+                device,
+                depth=depth,
+                sees_pictures=sees_pictures,
+            )
+        if depth is not None:
+            raise ValueError(f"A {self.class_name} cannot be loaded to a depth.")
+        unused = _OTHER_HALVES.get(self.class_name)
         if not self.source.is_file:
             model = load_pretrained(model_class, self.source, dtype, unused=unused)
             return model.requires_grad_(False).to(device)
@@ -71,37 +98,70 @@ class Network:
             model = (
                 model_class(**config) if is_vae else model_class(model_class.config_class(**config))
             )
-        tensors = single_files.file_tensors(self.class_name, self.source, dtype)
-        load_tensors(model, tensors, self.source.name, unused=unused)
+        load_tensors(model, self._file().tensors(dtype), self.source.name, unused=unused)
         if not is_vae:
             model.tie_weights()  # or T5's embedding would be copied to the device twice
         return torch.nn.Module.to(model.eval().requires_grad_(False), device, dtype)
 
     def describe(self) -> dict[str, Any]:
         """For a dataset's descriptor, and later for `matches`."""
-        return {"name": self.source.name, "digest": self.digest, "sketch": self._sketch()}
+        return {"name": self.source.name, "digest": self.digest, **self._sketches()}
 
     def matches(self, described: Config) -> bool:
-        """Whether these are the same weights, also in another layout or precision."""
+        """Whether these are the same weights, also in another layout or precision.
+
+        Two copies of a language model are compared in the sections that both have.
+        """
         if self.digest == described["digest"]:
             return True  # and nothing was downloaded
-        return sketches_agree(self._sketch(), described["sketch"])
+        both = (self._sketches(), described)
+        tolerance = max(each.get("tolerance", TOLERANCE) for each in both)
+        ours, theirs = (each.get("sections", {}) for each in both)
+        if common := sorted(ours.keys() & theirs.keys()):
+            one, other = (joined(each[name] for name in common) for each in (ours, theirs))
+        else:
+            one, other = (each["sketch"] for each in both)
+        return sketches_agree(one, other, tolerance)
 
     def tensors(self) -> Tensors:
         """Mapped, not read. Those that a file stores with a scale are right but for that factor."""
         if self.source.is_file:
-            return single_files.unscaled_file_tensors(self.class_name, self.source)
+            return self._file().unscaled_tensors()
         files = self.source.fetch_weight_files()
-        return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        tensors = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+        return language_models.with_common_names(tensors) if self._is_language_model else tensors
 
-    def _sketch(self) -> list[float]:
+    @property
+    def _is_language_model(self) -> bool:
+        return self.class_name in language_models.MODEL_TYPES
+
+    def _file(self) -> single_files.NetworkFile:
+        return single_files.NetworkFile(self.class_name, self.source)
+
+    def _stored_language_model(self) -> Stored:
+        if self.source.is_file:
+            return self._file().stored
+        require_unquantised(self.source)
+        return separate_scales(self.tensors(), self.source.name)
+
+    def _sketches(self) -> dict[str, Any]:
         unused = _OTHER_HALVES.get(self.class_name, "$")
-        return sketch({k: v for k, v in self.tensors().items() if not re.match(unused, k)})
+        tensors = {k: v for k, v in self.tensors().items() if not re.match(unused, k)}
+        sketches: dict[str, Any] = {"sketch": sketch(tensors)}
+        if (tolerance := tolerance_of(tensors)) != TOLERANCE:
+            sketches["tolerance"] = tolerance
+        if self._is_language_model:
+            sections: dict[str, Tensors] = {}
+            for key, tensor in tensors.items():
+                sections.setdefault(language_models.section_of(key), {})[key] = tensor
+            sketches["sections"] = {name: sketch(each) for name, each in sections.items()}
+        return sketches
 
     def _require_class(self, config: Config) -> None:
         found = config.get("_class_name") or config.get("model_type") or ""
         kinds = next((v for k, v in _MODEL_TYPES.items() if self.class_name.startswith(k)), ())
-        if found and found != self.class_name and not found.startswith(kinds):
+        own = (self.class_name, language_models.MODEL_TYPES.get(self.class_name))
+        if found and found not in own and not found.startswith(kinds):
             raise BadInput(
                 "ModelInvalid",
                 f"{self.source.name} is a {found} model, but this family needs a "
@@ -109,17 +169,6 @@ class Network:
             )
 
 
-def sketch(tensors: Tensors) -> list[float]:
-    """The sum of every matrix's first values: no tensor's name, place or scale has a say in it."""
-    heads = {
-        tuple(tensor.flatten()[:_SKETCH_SIZE].tolist())  # a set, as tied weights may repeat
-        for name, tensor in tensors.items()
-        if tensor.ndim > 1 and tensor.is_floating_point() and not re.match(_NOT_ENCODING, name)
-    }
-    rows = [[*head, *[0.0] * (_SKETCH_SIZE - len(head))] for head in sorted(heads)]
-    total = F.normalize(torch.tensor(rows).nan_to_num(0, 0, 0)).sum(dim=0)
-    return [round(value, 5) for value in total.tolist()]
-
-
-def sketches_agree(one: list[float], other: list[float]) -> bool:
-    return math.dist(one, other) <= _SKETCH_TOLERANCE * math.hypot(*other)
+def held_inside(class_name: str, source: ModelSource) -> bool:
+    """Whether a whole checkpoint file holds its own network of this class, such as its VAE."""
+    return source.is_file and single_files.is_inside(class_name, source)

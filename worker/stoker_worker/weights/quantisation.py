@@ -39,9 +39,12 @@ class Stored(NamedTuple):
     def scaled(self, dtype: torch.dtype) -> Tensors:
         """Only the weights that have a scale are read, and made `dtype`."""
         return self.weights | {
-            key: (self.weights[key].float() * scale.float().reshape(())).to(dtype)
-            for key, scale in self.scales.items()
+            key: scaled(self.weights[key], scale, dtype) for key, scale in self.scales.items()
         }
+
+
+def scaled(weight: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (weight.float() * scale.float().reshape(())).to(dtype)
 
 
 def separate_scales(tensors: Tensors, name: str) -> Stored:

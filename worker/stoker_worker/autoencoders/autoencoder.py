@@ -66,12 +66,16 @@ class Autoencoder(ABC):
             vae = torch.nn.Module.to(copy.deepcopy(vae), dtype)
 
         def encode(pixels: torch.Tensor) -> torch.Tensor:
-            scaled = (pixels.permute(0, 4, 1, 2, 3).float() / 127.5 - 1).to(dtype).contiguous()
+            scaled = self.reference_input(pixels).to(dtype).contiguous()
             if self.has_time_axis:
                 return vae.encode(scaled).latent_dist.mean.float()
             return vae.encode(scaled[:, :, 0]).latent_dist.parameters.float()
 
         return encode
+
+    def reference_input(self, pixels: torch.Tensor) -> torch.Tensor:
+        """What diffusers' encoder takes: between -1 and 1, channels second."""
+        return pixels.permute(0, 4, 1, 2, 3).float() / 127.5 - 1
 
     def decode(self, vae: Any, latent: torch.Tensor) -> torch.Tensor:
         """One raw latent to uint8 [T, H, W, 3]. Tiles show seams, so they are a last resort."""

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -126,8 +125,7 @@ class Attempt:
     def _launch(self, entry_point: str, envs: dict[int, dict[str, str]]) -> list[Child]:
         if self.job.is_custom:
             return launch.start_script(self.job.command, envs)
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(launch.start_workers, entry_point, envs, self._scratch).result()
+        return launch.start_workers(entry_point, envs)
 
     def _judge(self, exits: dict[int, int], running: list[Child]) -> None:
         failed = {

@@ -1,8 +1,6 @@
 """Starts an attempt's processes, with torchrun's environment."""
 
-import gc
 import itertools
-import logging
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -12,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from stoker_agent import causes, heap, rank
 from stoker_agent.pod import Job
@@ -53,7 +50,7 @@ def prepare(job: Job, entry_point: str) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     if not job.uses_gpus:
         heap.prepare_for_new_processes()
-    modules = ["torch.distributed.elastic.multiprocessing", entry_point.partition(":")[0]]
+    modules = [entry_point.partition(":")[0]]
     if entry_point == ENTRY_POINT:
         modules += PRELOAD[job.task]
     os.environ[PRELOAD_ENV] = " ".join(modules)
@@ -61,12 +58,6 @@ def prepare(job: Job, entry_point: str) -> None:
     # Ranks end abruptly by design. The tracker cleans up after them, and need not say so.
     sys.warnoptions.append("ignore:resource_tracker")
     multiprocessing.forkserver.ensure_running()
-    gc.disable()
-    import torch.distributed.elastic.multiprocessing  # noqa: F401
-
-    gc.freeze()
-    gc.enable()
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
 
 
 def _choose_model_cache() -> None:
@@ -140,35 +131,26 @@ def environments(job: Job, assignment: Assignment) -> dict[int, dict[str, str]]:
     }
 
 
-def start_workers(entry_point: str, envs: dict[int, dict[str, str]], logs: Path) -> list[Child]:
-    """Fork a built-in job's processes. Call it off the main thread, where torch elastic leaves
-    the signal handlers alone."""
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+def start_workers(entry_point: str, envs: dict[int, dict[str, str]]) -> list[Child]:
+    """Fork a built-in job's processes."""
+    return [_fork(entry_point, number, variables) for number, variables in envs.items()]
 
-    pipes = [[multiprocessing.Pipe(duplex=False) for _ in range(2)] for _ in envs]
-    context: Any = start_processes(
-        name="worker",
-        entrypoint=rank.enter,
-        args={i: (entry_point, [writer for _, writer in own]) for i, own in enumerate(pipes)},
-        envs=dict(enumerate(envs.values())),
-        logs_specs=DefaultLogsSpecs(log_dir=str(logs)),
-        start_method="forkserver",
-    )
-    # We watch the processes ourselves. Polling the context would kill them all 30 s after the
-    # first one exits, while rank 0 may still be writing the checkpoint.
-    return [
-        Child(
-            number,
-            context.pids()[i],
-            lambda i=i: context._pc.processes[i].exitcode,  # type: ignore[misc]
-            *(os.dup(reader.fileno()) for reader, _ in pipes[i]),
-        )
-        for i, number in enumerate(envs)
-    ]
+
+def _fork(entry_point: str, number: int, variables: dict[str, str]) -> Child:
+    forkserver = multiprocessing.get_context("forkserver")
+    # Unlike a bare descriptor, a connection can be handed to a process of the forkserver.
+    readers, writers = zip(*(forkserver.Pipe(duplex=False) for _ in range(2)), strict=True)
+    process = forkserver.Process(target=rank.enter, args=(entry_point, variables, writers))
+    process.start()
+    assert process.pid is not None
+    stdout, stderr = (os.dup(reader.fileno()) for reader in readers)
+    for end in readers + writers:
+        end.close()
+    return Child(number, process.pid, lambda: process.exitcode, stdout, stderr)
 
 
 def start_script(command: list[str], envs: dict[int, dict[str, str]]) -> list[Child]:
-    """Start the user's command. torch elastic would send its output to files, and we need pipes."""
+    """Start the user's command."""
     children = []
     for number, variables in envs.items():
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()

@@ -80,6 +80,10 @@ class Reporter:
     def training(self, *, loss: float, grad_norm: float, learning_rate: float) -> None:
         self._set(training={"loss": loss, "gradNorm": grad_norm, "learningRate": learning_rate})
 
+    def loss(self, value: float) -> None:
+        """In place of `training`, for a script that reports no more than its loss."""
+        self._set(training={"loss": value})
+
     def evaluation(self, scores: Mapping[str, float]) -> None:
         self._set(evaluation=dict(scores))
 
@@ -127,7 +131,7 @@ def report(step: int, total: int | None = None, **values: float) -> None:
     reporter.progress(int(step), None if total is None else int(total))
     scores = {name: float(value) for name, value in values.items()}
     if "loss" in scores:
-        reporter._set(training={"loss": scores.pop("loss")})
+        reporter.loss(scores.pop("loss"))
     reporter.evaluation(reporter.state.get("evaluation", {}) | scores)
 
 

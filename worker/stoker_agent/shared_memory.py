@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stoker_api.protocol import SHARED_MEMORY_ENV
 
-_SEMAPHORES = "sem.mp-*"  # tiny, and the agent's own: multiprocessing expects to find them
+_SEMAPHORES = "sem.mp-*"  # tiny, and multiprocessing's resource tracker expects to find them
 
 
 class SharedMemory:

@@ -17,17 +17,19 @@ _ALIGNMENT = 64  # elements; fused kernels take a slow path for unaligned tensor
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
-    return tensor._local_tensor if type(tensor) is DTensor else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def local_span(tensor: Tensor) -> tuple[int, int]:
     """Where this rank's part starts and stops in the flattened tensor."""
     if not isinstance(tensor, DTensor):
         return 0, tensor.numel()
-    mesh, rows = tensor.device_mesh, tensor.shape[0]
-    first_row = min(rows, math.ceil(rows / mesh.size()) * mesh.get_local_rank())
-    start = first_row * math.prod(tensor.shape[1:])
-    return start, start + local(tensor).numel()
+    (chunk,) = tensor.__create_chunk_list__()
+    start = chunk.offsets[0] * math.prod(tensor.shape[1:])  # FSDP2 shards by rows
+    return start, start + math.prod(chunk.sizes)
 
 
 class Parameters:
@@ -113,7 +115,7 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+        return nn.utils.get_total_norm(tensors).double().square()
     # The CPU's norm adds up in fp32, and loses four digits over an embedding table.
     pieces = [piece for tensor in tensors for piece in tensor.reshape(-1).split(2**18)]
     return torch.stack([piece.dot(piece) for piece in pieces]).double().sum()

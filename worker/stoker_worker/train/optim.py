@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from stoker_api.train import Schedule, Training
 from stoker_worker.distributed.parallel import local, local_span
@@ -46,6 +47,9 @@ def _weight_decay(training: Training, parameter: Tensor) -> float:
 
 
 class AdamW:
+    """Through torch's functional form, which takes the gradient's scale and the state as
+    arguments. `torch.optim.AdamW` would need a pass of its own over the gradients to scale them."""
+
     def __init__(self, parameters: Mapping[str, Tensor], training: Training) -> None:
         self._training = training
         self.state = {
@@ -138,7 +142,8 @@ class MovingAverage:
         if self._decay:
             decay = min(self._decay, (1 + step) / (10 + step))  # forget the first weights quickly
             averages = [local(average) for average in self.state.values()]
-            torch._foreach_lerp_(averages, [local(p) for p in self._parameters.values()], 1 - decay)
+            weights = [local(parameter) for parameter in self._parameters.values()]
+            get_ema_multi_avg_fn(decay)(averages, weights, step)
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Imports what the task would import lazily, so that a restarted process has it already."""
 
-import torch._dynamo  # noqa: F401
 from transformers import (  # noqa: F401
     AutoModelForSeq2SeqLM,
     AutoTokenizer,

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from stoker_api.protocol import BadInput
 from stoker_worker.train.kernels import speed_up_on_cpu
@@ -103,6 +104,10 @@ class Seq2SeqTask(Task):
 
     def backward(self, inputs: Any, weight: float) -> Tensor:
         return self._graphs.run(inputs) if self._graphs else super().backward(inputs, weight)
+
+    def blocks(self) -> list[nn.Module]:
+        modules = self.model.modules()
+        return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
     def evaluate(self, step: int, budget: int) -> Scores | Future[Scores]:
         assert self._validation

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def unpadded(model):
     if model.config.model_type in t5.MODEL_TYPES:
         return t5.UnpaddedT5(model, CPU, recompute=False)
-    stock = StockModel(model, CPU, model.config.pad_token_id, recompute=False, sharded=False)
+    stock = StockModel(model, model.config.pad_token_id, recompute=False)
     return bart.UnpaddedBart(stock, CPU)
 
 

@@ -1,6 +1,5 @@
 """Properties of the loop's pure parts."""
 
-from contextlib import nullcontext
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -15,10 +14,9 @@ from stoker_api import manifests
 from stoker_api.base import API_VERSION
 from stoker_api.train import Training
 from stoker_worker.distributed.group import nccl_transports
-from stoker_worker.train import kernels, sparse_relu
 from stoker_worker.train.batches import SampleOrder, deal
 from stoker_worker.train.optim import learning_rate
-from stoker_worker.train.tasks.seq2seq import t5_greedy
+from stoker_worker.train.tasks.seq2seq import operations, t5_greedy
 from stoker_worker.train.tasks.seq2seq.splitting import Prices, cheapest_split
 from support.inputs import real_model
 from support.seq2seq import load
@@ -100,8 +98,8 @@ def test_schedules_match_transformers(ours, theirs, warmup):
 def test_cross_entropy_matches_torch(smoothing, dtype):
     torch.manual_seed(0)
     logits = torch.randn(6, 50, dtype=dtype, requires_grad=True)
-    labels = torch.tensor([0, 49, kernels.IGNORED, 7, 7, kernels.IGNORED])
-    ours = kernels.summed_cross_entropy(logits, labels, smoothing)
+    labels = torch.tensor([0, 49, operations.IGNORED, 7, 7, operations.IGNORED])
+    ours = operations.summed_cross_entropy(logits, labels, smoothing)
     theirs = F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=smoothing)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(3 * loss, logits) for loss in (ours, theirs)))
@@ -110,67 +108,10 @@ def test_cross_entropy_matches_torch(smoothing, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dropout_drops_at_its_rate_and_keeps_the_mean(dtype):
     torch.manual_seed(0)
-    first, second = (kernels.dropout(torch.ones(1001, 999, dtype=dtype), 0.1) for _ in range(2))
+    first, second = (operations.dropout(torch.ones(1001, 999, dtype=dtype), 0.1) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=2e-3)
     assert first.float().mean() == pytest.approx(1, abs=4e-3)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=1e-3)
-
-
-@given(
-    st.lists(st.lists(st.integers(0, 5), min_size=3, max_size=3), min_size=1, max_size=4),
-    st.sampled_from([None, 0, 2, -1]),
-    st.booleans(),
-    st.sampled_from([{}, {"scale_grad_by_freq": True}]),
-)
-def test_the_faster_lookup_gives_torchs_gradient(ids, padding_id, tied, options):
-    def gradient(functions):
-        torch.manual_seed(0)
-        table = torch.randn(6, 4, requires_grad=True)
-        for _ in range(2):  # as micro-batches add up
-            with functions():
-                rows = F.embedding(torch.tensor(ids), table, padding_id, **options).mul_(3)
-            (rows @ table.T if tied else rows).square().mean().backward()
-        return table.grad
-
-    torch.testing.assert_close(gradient(kernels.FasterFunctions), gradient(nullcontext))
-
-
-def feed_forward_parts(count, neurons, active, seed):
-    """Rows, and two layers between which about the share `active` of values is positive."""
-    torch.manual_seed(seed)
-    first, second = torch.nn.Linear(8, neurons, False), torch.nn.Linear(neurons, 8, False)
-    rows = F.pad(torch.randn(count, 7), (1, 0), value=1)
-    with torch.no_grad():
-        first.weight[:, 0] -= first(rows).quantile(1 - active) + 1e-3
-    return rows.requires_grad_(), first, second
-
-
-@given(
-    st.integers(1, 40),
-    st.sampled_from([1, 17, 256, 300]),
-    st.sampled_from([0, 0.02, 0.1, 0.5]),
-    st.sets(st.sampled_from([0, 1, 2]), min_size=1),
-    st.integers(0, 99),
-)
-def test_skipping_zeros_gives_the_dense_results(count, neurons, active, trained, seed):
-    rows, first, second = feed_forward_parts(count, neurons, active, seed)
-    inputs = [rows, first.weight, second.weight]
-    for at, each in enumerate(inputs):
-        each.requires_grad_(at in trained)
-    wanted = [inputs[at] for at in trained]
-    ours = sparse_relu.feed_forward(rows, first, torch.nn.Identity(), second)
-    theirs = second(first(rows).relu())
-    torch.testing.assert_close(ours, theirs)
-    upstream = torch.randn_like(ours)
-    gradients = (torch.autograd.grad(result, wanted, upstream) for result in (ours, theirs))
-    torch.testing.assert_close(*gradients)
-
-
-def test_skipping_zeros_drops_values_and_hides_no_nan():
-    rows, first, second = feed_forward_parts(40, 300, 0.05, seed=0)
-    assert not sparse_relu.feed_forward(rows, first, torch.nn.Dropout(1), second).any()
-    first.weight.data[7, 3] = torch.nan
-    assert sparse_relu.feed_forward(rows, first, torch.nn.Identity(), second).isnan().all()
 
 
 def test_nccl_transports_are_read_from_its_log():

@@ -55,7 +55,6 @@ def test_steps_match_a_plain_loop(tmp_path, kind, ranks, training):
 
 def test_real_t5_small_matches_a_plain_loop(tmp_path):
     rows = real_input("text/disfl-qa/train.jsonl").read_text().splitlines()[:23]
-    # A full step has enough tokens for the feed-forward layers to skip their zeros.
     training = {"globalBatchSize": 20, "gradientCheckpointing": True}
     job = Job(tmp_path, training=training | {"learningRate": 3e-4})
     job.pairs, job.model = list(map(json.loads, rows)), str(real_model("google-t5/t5-small"))

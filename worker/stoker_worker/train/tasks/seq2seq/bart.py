@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from stoker_worker.train.kernels import IGNORED, summed_cross_entropy
+from stoker_worker.train.tasks.seq2seq.operations import IGNORED, summed_cross_entropy
 from stoker_worker.train.tasks.seq2seq.packing import Packed, Rows, Unpacked, pack, unpack
 from stoker_worker.train.tasks.seq2seq.padded import Encoded, StockModel, pad
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker_worker.train.kernels import IGNORED, dropout, hiding
+from stoker_worker.train.tasks.seq2seq.operations import IGNORED, dropout, hiding
 from stoker_worker.train.tasks.seq2seq.padded import Encoded
 
 

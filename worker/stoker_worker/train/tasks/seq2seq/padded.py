@@ -1,14 +1,13 @@
 """The forward pass that every model has: its own, on padded rows."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stoker_worker.train.kernels import IGNORED, FasterFunctions, summed_cross_entropy
+from stoker_worker.train.tasks.seq2seq.operations import IGNORED, summed_cross_entropy
 
 
 class Padded(NamedTuple):
@@ -35,17 +34,10 @@ def pad(rows: Sequence[np.ndarray], filler: int) -> Tensor:
 class StockModel:
     """A transformers model, called through its own `forward`."""
 
-    def __init__(
-        self, model: Any, device: torch.device, pad_token: int, *, recompute: bool, sharded: bool
-    ) -> None:
+    def __init__(self, model: Any, pad_token: int, *, recompute: bool) -> None:
         self.model, self.pad_token = model, pad_token
-        # FSDP2 collects gradients from autograd, which the faster lookup goes around.
-        self._functions = FasterFunctions if device.type == "cpu" and not sharded else nullcontext
         if recompute:
-            # A repeated pass needs the same dropout function, or it would drop other values.
-            model.gradient_checkpointing_enable(
-                {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._functions())}
-            )
+            model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def decoder_inputs(self, labels: Tensor) -> Tensor:
         if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
@@ -55,8 +47,7 @@ class StockModel:
         return shifted
 
     def forward(self, **inputs: Any) -> Any:
-        with self._functions():
-            return self.model(**inputs, use_cache=False)
+        return self.model(**inputs, use_cache=False)
 
 
 class PaddedForward:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stoker_worker.train.kernels import look_up, summed_cross_entropy
 from stoker_worker.train.tasks.seq2seq import t5_layers
+from stoker_worker.train.tasks.seq2seq.operations import summed_cross_entropy
 from stoker_worker.train.tasks.seq2seq.packing import Attention, Packed, pack, unpack
 from stoker_worker.train.tasks.seq2seq.padded import Encoded
 from stoker_worker.train.tasks.seq2seq.t5_layers import Attend
@@ -42,10 +42,8 @@ class UnpaddedT5:
         plain = all(type(table) is torch.nn.Embedding for table in tables)
         if not plain or tables[0].weight is not tables[1].weight:
             return tables[0](ids[:source_tokens]), tables[1](ids[source_tokens:])
-        # One lookup, since on a GPU each one's gradient is as large as the table.
-        weight = tables[0].weight
-        found = weight.index_select(0, ids) if ids.is_cuda else look_up(ids, weight)
-        return found.tensor_split([source_tokens])
+        # One lookup, since each one's gradient is as large as the table.
+        return tables[0].weight.index_select(0, ids).tensor_split([source_tokens])
 
     def _stack(
         self, stack: Any, hidden: Tensor, attention: Attention, cross: Attend | None = None
@@ -55,10 +53,10 @@ class UnpaddedT5:
         run: Any = t5_layers.run_block
         if self._recompute and stack.training:
             run = partial(checkpoint, run, use_reentrant=False)
-        hidden = stack.dropout(hidden)
+        hidden = t5_layers.drop(stack, hidden)
         for block in stack.block:
             hidden = run(block, hidden, own, cross)
-        return stack.dropout(t5_layers.norm(stack.final_layer_norm, hidden))
+        return t5_layers.drop(stack, t5_layers.norm(stack.final_layer_norm, hidden))
 
 
 def _attend(attention: Attention, memory: Tensor | None, layer: Any, normed: Tensor) -> Tensor:

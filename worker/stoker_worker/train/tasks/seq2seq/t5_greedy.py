@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker_worker.train.kernels import hiding
 from stoker_worker.train.tasks.seq2seq import t5_layers
+from stoker_worker.train.tasks.seq2seq.operations import hiding
 
 # What a model's generation config may set without changing which token is the greedy one.
 _HARMLESS_SETTINGS = {

@@ -159,7 +159,7 @@ class Seq2SeqTask(Task):
                 self._graphs = Graphs(lambda batch: Task.backward(self, batch, 1.0), device)
             return t5.UnpaddedT5(model, device, recompute)
         pad_token = self._pretrained.tokenizer.pad_token_id
-        stock = StockModel(model, device, pad_token, recompute=recompute, sharded=sharded)
+        stock = StockModel(model, pad_token, recompute=recompute)
         # Packing adds kernel launches, which a GPU pays for unless a CUDA graph replays them.
         if can_pack and model.config.model_type in bart.MODEL_TYPES and device.type == "cpu":
             return bart.UnpaddedBart(stock, device)

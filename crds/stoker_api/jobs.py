@@ -26,7 +26,7 @@ class Metadata(Model):
     annotations: dict[str, str] | None = None
 
 
-class _Job(Model):
+class _JobBase(Model):
     rules = (
         Rule(
             f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
@@ -41,7 +41,7 @@ class _Job(Model):
     metadata: Metadata
 
 
-class EncodeJob(_Job):
+class EncodeJob(_JobBase):
     """Encodes videos or images and their captions to VAE latents and text embeddings."""
 
     plural = "encodejobs"
@@ -54,7 +54,7 @@ class EncodeJob(_Job):
     """The state of the job, written by the operator."""
 
 
-class TrainJob(_Job):
+class TrainJob(_JobBase):
     """Trains a seq2seq or diffusion model, or runs your own training script."""
 
     plural = "trainjobs"

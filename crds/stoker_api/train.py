@@ -10,7 +10,7 @@ from stoker_api.diffusion import DiffusionSpec, Prompt
 from stoker_api.seq2seq import Seq2Seq
 from stoker_api.workers import JobSpec
 
-Metric = Literal["loss", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "rougeLsum", "exactMatch"]
+ScoreName = Literal["loss", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "rougeLsum", "exactMatch"]
 Schedule = Literal["linear", "cosine", "constant", "inverseSqrt"]
 _AT_MOST_ONE = Rule("self <= 1.0", "must be at most 1: a usual rate is 1e-4, with a minus sign")
 
@@ -83,7 +83,7 @@ class Evaluation(Model):
     """Evaluate after this many steps."""
     every_epochs: int | None = Field(None, ge=1)
     """Evaluate after this many epochs."""
-    metric: Metric | None = None
+    metric: ScoreName | None = None
     """The score that picks the model to export. By default `loss` for seq2seq; a diffusion job
     exports its last step."""
     patience: int | None = Field(None, ge=1)

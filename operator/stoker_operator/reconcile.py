@@ -33,7 +33,7 @@ class Runtime(Protocol):
 
 
 @dataclass
-class _Entry:
+class _QueueSlot:
     task: asyncio.Task[None] | None = None
     timer: asyncio.TimerHandle | None = None
     again: bool = False
@@ -47,13 +47,13 @@ class Reconciler:
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._entries: dict[Key, _Entry] = {}
+        self._entries: dict[Key, _QueueSlot] = {}
         self._closed = False
 
     def wake(self, key: Key, after: float = 0) -> None:
         if self._closed:
             return
-        entry, loop = self._entries.setdefault(key, _Entry()), asyncio.get_running_loop()
+        entry, loop = self._entries.setdefault(key, _QueueSlot()), asyncio.get_running_loop()
         if after <= 0:
             entry.again = True
             entry.task = entry.task or asyncio.create_task(self._work(key, entry))
@@ -69,11 +69,11 @@ class Reconciler:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _ring(self, key: Key, entry: _Entry) -> None:
+    def _ring(self, key: Key, entry: _QueueSlot) -> None:
         entry.timer = None
         self.wake(key)
 
-    async def _work(self, key: Key, entry: _Entry) -> None:
+    async def _work(self, key: Key, entry: _QueueSlot) -> None:
         while entry.again:
             entry.again = False
             try:

@@ -56,7 +56,7 @@ def _leads(pod: Pod) -> bool:
 
 
 @dataclass
-class _Job:
+class _ScrapedJob:
     sightings: dict[str, Sighting] = field(default_factory=dict)
     tasks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Scraper:
     def __init__(self, changed: Callable[[Key], None], shortest_interval: int) -> None:
         self._changed = changed
         self._shortest_interval = shortest_interval
-        self._jobs: dict[Key, _Job] = {}
+        self._jobs: dict[Key, _ScrapedJob] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -78,7 +78,7 @@ class Scraper:
 
     def follow(self, key: Key, pods: list[Pod], remember: Iterable[str]) -> dict[str, Sighting]:
         """Follow these pods alone, and forget all others but those whose uids are given."""
-        job = self._jobs.setdefault(key, _Job())
+        job = self._jobs.setdefault(key, _ScrapedJob())
         job.pods = {pod.uid: pod for pod in pods if pod.state is State.RUNNING and pod.ip}
         for uid in job.tasks.keys() - job.pods.keys():
             job.tasks.pop(uid).cancel()
@@ -90,13 +90,13 @@ class Scraper:
 
     def take_last_words(self, key: Key, uid: str, report: Report) -> None:
         """A pod's termination message, which may be gone by the time the job is next decided."""
-        job = self._jobs.setdefault(key, _Job())
+        job = self._jobs.setdefault(key, _ScrapedJob())
         if task := job.tasks.pop(uid, None):
             task.cancel()
         self._record(key, job, uid, report, None)
 
     def forget(self, key: Key) -> None:
-        for task in self._jobs.pop(key, _Job()).tasks.values():
+        for task in self._jobs.pop(key, _ScrapedJob()).tasks.values():
             task.cancel()
 
     async def close(self) -> None:
@@ -104,7 +104,7 @@ class Scraper:
             self.forget(key)
         await self._session.close()
 
-    async def _listen(self, key: Key, job: _Job, uid: str) -> None:
+    async def _listen(self, key: Key, job: _ScrapedJob, uid: str) -> None:
         state, pause, has_waited = "", 0.05, False
         while True:
             pod, began = job.pods[uid], time.monotonic()
@@ -153,7 +153,7 @@ class Scraper:
             return body
 
     def _record(
-        self, key: Key, job: _Job, uid: str, report: Report, figures: Figures | None
+        self, key: Key, job: _ScrapedJob, uid: str, report: Report, figures: Figures | None
     ) -> None:
         old = job.sightings.get(uid)
         same = old and old.answering and old.report and old.report.state == report.state
@@ -162,7 +162,7 @@ class Scraper:
             job.sightings[uid] = new
             self._changed(key)
 
-    def _record_silence(self, key: Key, job: _Job, uid: str) -> None:
+    def _record_silence(self, key: Key, job: _ScrapedJob, uid: str) -> None:
         old = job.sightings.get(uid)
         if old is None or old.answering:
             job.sightings[uid] = Sighting(old.report if old else None, time.time(), False)

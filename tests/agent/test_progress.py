@@ -2,15 +2,15 @@ import time
 
 import pytest
 
-from stoker_agent.pod import Job
-from stoker_agent.progress import Progress, Rate
+from stoker_agent.pod import JobOutline
+from stoker_agent.progress import ProgressMonitor, Rate
 from stoker_agent.reporting import Reporter
 from stoker_api.protocol import Phase
 
 
 def progress_of(folder, task="seq2seq", stall=None):
-    job = Job("team", "TrainJob", "job", "uid", task, 1, False, [], False, stall, 300)
-    return Progress(job, folder, range(1))
+    job = JobOutline("team", "TrainJob", "job", "uid", task, 1, False, [], False, stall, 300)
+    return ProgressMonitor(job, folder, range(1))
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from stoker_agent import attempt, supervisor, system
-from stoker_agent.pod import Pod
-from stoker_agent.server import encode
+from stoker_agent.endpoints import encode
+from stoker_agent.pod import OwnPod
 from stoker_api.protocol import ExitCode, Outcome
 from stoker_operator.scrape import parse_report
 
@@ -17,7 +17,7 @@ def supervise(folder, source, **spec):
     place = {"node_rank": 0, "node_count": 1, "leader_ip": "127.0.0.1", "leader_port": 1}
     (folder / "job.json").write_text(json.dumps(job))
     (folder / "assignment.json").write_text(json.dumps(place | {"attempt": 1, "handover": "kill"}))
-    return supervisor.Supervisor(Pod("pod", "node", folder), folder, "")
+    return supervisor.Supervisor(OwnPod("pod", "node", folder), folder, "")
 
 
 @pytest.mark.parametrize(

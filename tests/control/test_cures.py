@@ -12,7 +12,7 @@ import yaml
 from typer.testing import CliRunner
 
 from stoker_agent import causes
-from stoker_agent.output import LastWords
+from stoker_agent.lines import LastWords
 from stoker_api import manifests
 from stoker_api.protocol import LOCAL_ENV, Outcome
 from stoker_cli.main import app

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from stoker_api import manifests
-from stoker_operator.kube.output import lost_output
+from stoker_operator.kube.lasting_output import lost_output
 from stoker_operator.kube.settings import Settings
 from support.deploy import REPOSITORY, needs, shipped_manifests
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from stoker_agent import causes, launch, system
 from stoker_agent.launch import Child
-from stoker_agent.output import LastWords, Lines, follow, write_line
-from stoker_agent.pod import Job, Pod
-from stoker_agent.progress import Progress
+from stoker_agent.lines import LastWords, Lines, follow, write_line
+from stoker_agent.pod import JobOutline, OwnPod
+from stoker_agent.progress import ProgressMonitor
 from stoker_api.protocol import (
     REPORT_DIR_ENV,
     Assignment,
@@ -36,12 +36,12 @@ UNKILLABLE_SECONDS = 60
 
 
 class Attempt:
-    def __init__(self, pod: Pod, assignment: Assignment, scratch: Path) -> None:
-        self.job: Job = pod.job()
+    def __init__(self, pod: OwnPod, assignment: Assignment, scratch: Path) -> None:
+        self.job: JobOutline = pod.job()
         self.assignment = assignment
         self.outcome: Outcome | None = None
         self.failure: Failure | None = None
-        self.progress = Progress(self.job, scratch, launch.ranks_of(self.job, assignment))
+        self.progress = ProgressMonitor(self.job, scratch, launch.ranks_of(self.job, assignment))
         self._pod = pod
         self._scratch = scratch
         self._mark = uuid.uuid4().hex
@@ -217,5 +217,5 @@ class Attempt:
         write_line(descriptor, line)
 
 
-def log_prefix(job: Job, pod: Pod) -> str:
+def log_prefix(job: JobOutline, pod: OwnPod) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} job={job.name} node={pod.node}"

@@ -7,7 +7,7 @@ import signal
 import time
 from typing import Any
 
-from stoker_agent.output import LastWords
+from stoker_agent.lines import LastWords
 from stoker_agent.pod import is_local
 from stoker_agent.secrets import redact
 from stoker_api.protocol import MEMORY_CURE, BadInput, ExitCode, Failure, Outcome

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker_agent import causes, heap, rank
-from stoker_agent.pod import Job
+from stoker_agent.pod import JobOutline
 from stoker_api.protocol import ATTEMPT_ENV, FIRST_VOLUME_ENV, MODEL_CACHE_ENV, Assignment
 
 ENTRY_POINT = "stoker_worker.main:main"
@@ -36,7 +36,7 @@ class Child:
     stderr: int
 
 
-def prepare(job: Job, entry_point: str) -> None:
+def prepare(job: JobOutline, entry_point: str) -> None:
     """Do the slow part of starting while the pod still waits for its assignment."""
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     os.environ.setdefault("PYTHONFAULTHANDLER", "1")
@@ -70,14 +70,14 @@ def _choose_model_cache() -> None:
                     os.environ["HF_HOME"] = folder
 
 
-def enter_working_folder(job: Job) -> None:
+def enter_working_folder(job: JobOutline) -> None:
     """Go to the first volume, unless the script lies in the image's own working folder."""
     volume = os.environ.get(FIRST_VOLUME_ENV)
     if volume and not (_holds_script(Path(), job) and not _holds_script(Path(volume), job)):
         os.chdir(volume)
 
 
-def _holds_script(folder: Path, job: Job) -> bool:
+def _holds_script(folder: Path, job: JobOutline) -> bool:
     words = [word for argument in job.command for word in argument.split()]
     files = [word for word in words if word.endswith((".py", ".sh"))] or words[:1]
     for flag, module in itertools.pairwise(words):
@@ -86,11 +86,11 @@ def _holds_script(folder: Path, job: Job) -> bool:
     return any(not os.path.isabs(file) and os.path.isfile(folder / file) for file in files)
 
 
-def ranks_of(job: Job, assignment: Assignment) -> range:
+def ranks_of(job: JobOutline, assignment: Assignment) -> range:
     return range(assignment.node_rank * job.processes, (assignment.node_rank + 1) * job.processes)
 
 
-def environments(job: Job, assignment: Assignment) -> dict[int, dict[str, str]]:
+def environments(job: JobOutline, assignment: Assignment) -> dict[int, dict[str, str]]:
     """The variables of each process to start, by its rank."""
     ranks, world_size = ranks_of(job, assignment), assignment.node_count * job.processes
     shared = {

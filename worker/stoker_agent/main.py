@@ -10,10 +10,10 @@ import threading
 import time
 from pathlib import Path
 
-from stoker_agent import launch, server, system, termination
+from stoker_agent import endpoints, launch, system, termination
 from stoker_agent.attempt import log_prefix
-from stoker_agent.output import write_line
-from stoker_agent.pod import Pod, is_local
+from stoker_agent.lines import write_line
+from stoker_agent.pod import OwnPod, is_local
 from stoker_agent.supervisor import Supervisor
 from stoker_api.protocol import PORT_ENV, ExitCode
 
@@ -21,7 +21,7 @@ _LAST_ANSWER_SECONDS = 0.1
 
 
 def main(entry_point: str = launch.ENTRY_POINT) -> None:
-    pod = Pod.from_environment()
+    pod = OwnPod.from_environment()
     job = pod.job()
 
     class Handler(logging.Handler):
@@ -40,7 +40,7 @@ def main(entry_point: str = launch.ENTRY_POINT) -> None:
         signal.signal(number, lambda *_: _terminate(supervisor))
     if is_local():
         threading.Thread(target=_die_with_parent, args=[pod], daemon=True).start()
-    server.serve(supervisor, int(os.environ[PORT_ENV]), loopback_only=is_local())
+    endpoints.serve(supervisor, int(os.environ[PORT_ENV]), loopback_only=is_local())
     launch.enter_working_folder(job)
     launch.prepare(job, entry_point)
 
@@ -58,7 +58,7 @@ def _terminate(supervisor: Supervisor) -> None:
     supervisor.terminating = True
 
 
-def _die_with_parent(pod: Pod) -> None:
+def _die_with_parent(pod: OwnPod) -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     system.kill_local_pod(pod.folder, os.getpid())

@@ -16,7 +16,7 @@ from stoker_api.protocol import FIGURE_METRICS, JOB_LABELS, Metric
 
 # A metric, its label values and its value.
 _Series = tuple[Metric, tuple[object, ...], float | None]
-_Source = Callable[[Attempt, str], Iterator[_Series]]
+_SeriesSource = Callable[[Attempt, str], Iterator[_Series]]
 _GPU_METRICS = [protocol.GPU_UTILIZATION, protocol.GPU_MEMORY_USED, protocol.GPU_MEMORY_CAPACITY]
 _GPU_QUERY = ["nvidia-smi", "--query-gpu=index,utilization.gpu,memory.used,memory.total"]
 
@@ -31,7 +31,9 @@ def registry(supervisor: Supervisor) -> CollectorRegistry:
 
 
 class _Collector:
-    def __init__(self, supervisor: Supervisor, source: _Source, selectable: list[Metric]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, source: _SeriesSource, selectable: list[Metric]
+    ) -> None:
         self._supervisor = supervisor
         self._source = source
         self._selectable = selectable

@@ -25,7 +25,7 @@ def is_local() -> bool:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobOutline:
     """The part of a job that concerns the agent."""
 
     namespace: str
@@ -46,21 +46,21 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Pod:
+class OwnPod:
     name: str
     node: str
     folder: Path
 
     @classmethod
-    def from_environment(cls) -> "Pod":
+    def from_environment(cls) -> "OwnPod":
         return cls(os.environ[POD_ENV], os.environ[NODE_ENV], Path(os.environ[JOB_DIR_ENV]))
 
-    def job(self) -> Job:
+    def job(self) -> JobOutline:
         """Read anew for each attempt, since some of a spec may change."""
         document = json.loads((self.folder / JOB_FILE).read_bytes())
         metadata, spec = document["metadata"], document["spec"]
         workers, custom = spec["workers"], spec.get("custom", {})
-        return Job(
+        return JobOutline(
             namespace=metadata.get("namespace", ""),
             kind=document["kind"],
             name=metadata["name"],

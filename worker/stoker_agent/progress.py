@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stoker_agent.bars import Bar, is_main
-from stoker_agent.pod import Job
+from stoker_agent.pod import JobOutline
 from stoker_agent.secrets import redact
 from stoker_api.protocol import Figures, Phase, fit_notes
 
@@ -40,7 +40,7 @@ _ACTIVITIES = {
 
 
 @dataclass
-class Rank:
+class RankState:
     state: dict[str, Any] = field(default_factory=dict)  # a Reporter's
     moved: float = field(default_factory=time.monotonic)
 
@@ -74,9 +74,9 @@ class Rate:
         return self._value if now < self._expires else None
 
 
-class Progress:
-    def __init__(self, job: Job, folder: Path, ranks: range) -> None:
-        self.ranks = {rank: Rank() for rank in ranks}
+class ProgressMonitor:
+    def __init__(self, job: JobOutline, folder: Path, ranks: range) -> None:
+        self.ranks = {rank: RankState() for rank in ranks}
         self.began = time.time()
         self.has_worked = job.is_custom  # whether the ranks may have something to save
         self.notes: tuple[str, ...] = ()  # rank 0's, as far as they fit into a report

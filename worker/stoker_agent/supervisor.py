@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stoker_agent import system
 from stoker_agent.attempt import Attempt
-from stoker_agent.pod import Pod
+from stoker_agent.pod import OwnPod
 from stoker_agent.secrets import redact
 from stoker_agent.shared_memory import SharedMemory
 from stoker_api.protocol import Assignment, Dismissal, ExitCode, Handover, Outcome, Report
@@ -34,7 +34,7 @@ def _news(report: Report) -> tuple[str, bool]:
 
 
 class Supervisor:
-    def __init__(self, pod: Pod, scratch: Path, entry_point: str) -> None:
+    def __init__(self, pod: OwnPod, scratch: Path, entry_point: str) -> None:
         self.pod = pod
         self.attempt: Attempt | None = None
         self.terminating = False  # set by the signal handler

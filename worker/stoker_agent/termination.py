@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from stoker_agent.server import encode
+from stoker_agent.endpoints import encode
 from stoker_api.protocol import (
     LONGEST_TERMINATION_BYTES,
     NOTES_CUT,

@@ -19,7 +19,7 @@ from stoker_operator.kube.api import Api
 from stoker_operator.kube.lease import Lease
 from stoker_operator.kube.runtime import KubeRuntime
 from stoker_operator.kube.settings import Settings
-from stoker_operator.kube.watch import Watcher
+from stoker_operator.kube.watcher import ClusterWatcher
 from stoker_operator.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ async def _operate(settings: Settings) -> None:
     api, lease_api, metrics = Api(configuration), Api(configuration), Metrics()
     ProcessCollector(registry=metrics.registry)
     runtime = KubeRuntime(api, settings, metrics)
-    watcher = Watcher(api, runtime.cache, settings.namespaces)
+    watcher = ClusterWatcher(api, runtime.cache, settings.namespaces)
     await _serve(settings.port, metrics, watcher)
     this_task = asyncio.current_task()
     assert this_task is not None
@@ -96,7 +96,7 @@ async def _configuration() -> Configuration:
     return configuration
 
 
-async def _serve(port: int, metrics: Metrics, watcher: Watcher) -> None:
+async def _serve(port: int, metrics: Metrics, watcher: ClusterWatcher) -> None:
     async def expose(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(metrics.registry), headers=headers)

@@ -19,8 +19,8 @@ from stoker_operator.kube.api import Api, ApiError, Object, collection, jobs_pat
 from stoker_operator.kube.cache import POD, Cache
 from stoker_operator.kube.companions import companions
 from stoker_operator.kube.events import Events
+from stoker_operator.kube.lasting_output import lost_output
 from stoker_operator.kube.obstacles import Obstacles
-from stoker_operator.kube.output import lost_output
 from stoker_operator.kube.pods import build_pod
 from stoker_operator.kube.settings import Settings
 from stoker_operator.metrics import Metrics

@@ -11,7 +11,7 @@ from stoker_worker.train.checkpoint.resume import resume
 from stoker_worker.train.checkpoint.saving import Leader, Saver
 from stoker_worker.train.evaluation import Judge, evaluate, sample
 from stoker_worker.train.output import RunOutput
-from stoker_worker.train.settings import Settings
+from stoker_worker.train.setting_changes import SettingChanges
 from stoker_worker.train.step import Stepper, StepResult, Votes
 from stoker_worker.train.task import Task
 from stoker_worker.train.trackers.history import History
@@ -28,7 +28,7 @@ class Loop:
         self._task, self._context, self._spec = task, task.context, task.context.spec
         self._reporter, self._group = task.context.process.reporter, task.context.group
         self._stepper = Stepper(task)
-        settings = Settings(task, self._stepper.total) if output else None
+        settings = SettingChanges(task, self._stepper.total) if output else None
         objection = settings.objection_to if settings else None
         found = resume(self._context, self._stepper.tensors, objection)
         manifest = found or {"step": 0, "evaluations": []}
@@ -72,7 +72,7 @@ class Loop:
         if self._leader:
             self._leader.history.close()
 
-    def _lead(self, output: RunOutput, settings: Settings, manifest: Manifest) -> Leader:
+    def _lead(self, output: RunOutput, settings: SettingChanges, manifest: Manifest) -> Leader:
         settings.go_on_from(manifest, output.is_restart)
         output.require_no_loss(self._step, self._stepper.total)
         output.begin_at(self._step)

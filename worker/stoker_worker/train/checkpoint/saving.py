@@ -19,7 +19,7 @@ from stoker_worker.train.checkpoint.snapshot import (
 )
 from stoker_worker.train.evaluation import Judge, ranking
 from stoker_worker.train.output import RunOutput
-from stoker_worker.train.settings import Settings
+from stoker_worker.train.setting_changes import SettingChanges
 from stoker_worker.train.task import Context
 from stoker_worker.train.trackers.history import History, Losses
 
@@ -38,7 +38,7 @@ class Leader(NamedTuple):
     history: History
     judge: Judge
     losses: Losses
-    settings: Settings
+    settings: SettingChanges
 
     def prune(self) -> None:
         self.output.prune(self.judge, self.losses)

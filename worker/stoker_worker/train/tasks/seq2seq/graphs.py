@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stoker_worker.train.tasks.seq2seq.packing import Layout, Packed
+from stoker_worker.train.tasks.seq2seq.packing import Packed, PackedLayout
 
 _MOST_GRAPHS = 96
 _MOST_TOKENS = 2**14  # with more, the GPU is the slower side anyway
@@ -17,8 +17,8 @@ class Graphs:
     def __init__(self, passes: Callable[[Packed], Tensor], device: torch.device) -> None:
         """`passes` adds to gradients that stay in place, returns the loss, and never syncs."""
         self._passes, self._device = passes, device
-        self._graphs: dict[Layout, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        self._seen: set[Layout] = set()
+        self._graphs: dict[PackedLayout, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._seen: set[PackedLayout] = set()
         self._pool: Any = None  # one for all graphs, as they never run at once
         self._enabled = True
 

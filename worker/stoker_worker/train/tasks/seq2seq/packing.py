@@ -17,21 +17,21 @@ from stoker_worker.train.tasks.seq2seq.operations import IGNORED, dropout, hidin
 from stoker_worker.train.tasks.seq2seq.padded import Encoded
 
 
-class Side(NamedTuple):
+class SideSizes(NamedTuple):
     """The sizes of the sources, or of the targets, rounded up so that few shapes occur."""
 
     tokens: int
     length: int
 
 
-class Layout(NamedTuple):
+class PackedLayout(NamedTuple):
     rows: int
-    source: Side
-    target: Side
+    source: SideSizes
+    target: SideSizes
 
 
 class Packed(NamedTuple):
-    layout: Layout
+    layout: PackedLayout
     values: Tensor  # all the indices in one tensor, for one copy to the device
 
 
@@ -54,7 +54,7 @@ class Rows(NamedTuple):
         return slots.index_select(0, self.slot_of_token)
 
 
-class Attention(NamedTuple):
+class PackedAttention(NamedTuple):
     """Which tokens attend to which."""
 
     asking: Rows
@@ -79,9 +79,9 @@ class Unpacked(NamedTuple):
     ids: Tensor  # the encoder's, then the decoder's
     labels: Tensor
     source_mask: Tensor
-    encoder: Attention
-    decoder: Attention
-    cross: Attention
+    encoder: PackedAttention
+    decoder: PackedAttention
+    cross: PackedAttention
 
     def as_rows(self, encoded: Tensor) -> Encoded:
         return Encoded(self.encoder.asking.spread(encoded, 1).squeeze(1), self.source_mask)
@@ -104,7 +104,7 @@ def pack(
         *target_places,
     ]
     values = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
-    return Packed(Layout(len(sources), source, target), values)
+    return Packed(PackedLayout(len(sources), source, target), values)
 
 
 def unpack(batch: Packed, device: torch.device) -> Unpacked:
@@ -122,21 +122,21 @@ def unpack(batch: Packed, device: torch.device) -> Unpacked:
         ids,
         labels,
         mask,
-        encoder=Attention(sources, sources, hidden_keys),
-        decoder=Attention(targets, targets, later_keys),
-        cross=Attention(targets, sources, hidden_keys),
+        encoder=PackedAttention(sources, sources, hidden_keys),
+        decoder=PackedAttention(targets, targets, later_keys),
+        cross=PackedAttention(targets, sources, hidden_keys),
     )
 
 
 def _place(
     rows: Sequence[np.ndarray], device: torch.device
-) -> tuple[Side, np.ndarray, list[np.ndarray]]:
+) -> tuple[SideSizes, np.ndarray, list[np.ndarray]]:
     lengths = np.array([len(row) for row in rows])
     count, longest = int(lengths.sum()), int(lengths.max())
     if device.type == "cuda":
-        side = Side(_round_up(count, 256), _round_up(longest, 64))
+        side = SideSizes(_round_up(count, 256), _round_up(longest, 64))
     else:
-        side = Side(math.ceil(count / 16) * 16, longest)
+        side = SideSizes(math.ceil(count / 16) * 16, longest)
     filled = np.arange(side.length) < lengths[:, None]
     # Empty slots and filler tokens point anywhere, as nothing reads them, but not all to one
     # place, where the backward pass would queue up to add their zeros.

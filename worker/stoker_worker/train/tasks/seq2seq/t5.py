@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stoker_worker.train.tasks.seq2seq import t5_layers
 from stoker_worker.train.tasks.seq2seq.operations import summed_cross_entropy
-from stoker_worker.train.tasks.seq2seq.packing import Attention, Packed, pack, unpack
+from stoker_worker.train.tasks.seq2seq.packing import Packed, PackedAttention, pack, unpack
 from stoker_worker.train.tasks.seq2seq.padded import Encoded
 from stoker_worker.train.tasks.seq2seq.t5_layers import Attend
 
@@ -46,7 +46,7 @@ class UnpaddedT5:
         return tables[0].weight.index_select(0, ids).tensor_split([source_tokens])
 
     def _stack(
-        self, stack: Any, hidden: Tensor, attention: Attention, cross: Attend | None = None
+        self, stack: Any, hidden: Tensor, attention: PackedAttention, cross: Attend | None = None
     ) -> Tensor:
         bias = t5_layers.position_bias(stack, attention.asking.length) + attention.bias
         own = partial(_attend, attention._replace(bias=bias), None)
@@ -59,7 +59,9 @@ class UnpaddedT5:
         return t5_layers.drop(stack, t5_layers.norm(stack.final_layer_norm, hidden))
 
 
-def _attend(attention: Attention, memory: Tensor | None, layer: Any, normed: Tensor) -> Tensor:
+def _attend(
+    attention: PackedAttention, memory: Tensor | None, layer: Any, normed: Tensor
+) -> Tensor:
     answering = normed if memory is None else memory
     parts = layer.q(normed), layer.k(answering), layer.v(answering)
     return attention.mix(*parts, layer.n_heads, layer.dropout if layer.training else 0.0)

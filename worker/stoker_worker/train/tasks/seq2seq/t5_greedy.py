@@ -36,7 +36,7 @@ def is_plain(model: Any) -> bool:
 
 
 def generate(model: Any, states: Tensor, mask: Tensor, limit: int) -> list[list[int]]:
-    config, decoder = model.generation_config, _Decoder(model, states, mask, limit)
+    config, decoder = model.generation_config, _CachedDecoder(model, states, mask, limit)
     rows = torch.arange(len(states), device=states.device)  # those still being computed
     tokens = torch.full_like(rows, config.decoder_start_token_id)
     written = rows.new_full((len(rows), limit), config.eos_token_id)
@@ -61,7 +61,7 @@ def _up_to(tokens: list[int], end: int) -> list[int]:
     return tokens[: tokens.index(end) + 1] if end in tokens else tokens
 
 
-class _Decoder:
+class _CachedDecoder:
     def __init__(self, model: Any, states: Tensor, mask: Tensor, limit: int) -> None:
         self._model = model
         self._positions = t5_layers.position_bias(model.decoder, limit)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from stoker_agent.bars import is_main, parse_bar
-from stoker_agent.output import LastWords, Lines
+from stoker_agent.lines import LastWords, Lines
 
 
 def read(data, size=1 << 16):

@@ -28,7 +28,7 @@ class Change(NamedTuple):
         return f"{self.field} is {_shown(self.new)} (it was {_shown(self.old)})"
 
 
-class Settings:
+class SettingChanges:
     """The leader's comparison of this job with the checkpoint that it goes on from."""
 
     def __init__(self, task: Task, total: int) -> None:

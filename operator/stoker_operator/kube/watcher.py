@@ -24,7 +24,7 @@ _LISTING_SECONDS = 60
 _DEAD_SECONDS = 30
 
 
-class Watcher:
+class ClusterWatcher:
     def __init__(self, api: Api, cache: Cache, namespaces: list[str]) -> None:
         self._api = api
         self._cache = cache

@@ -1,16 +1,17 @@
 """Keeps the values of Secrets out of logs and reports."""
 
+import html
+import itertools
 import json
 import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from stoker_agent.escapes import AnySpelling
 from stoker_api.protocol import SECRET_DIR_ENV, SECRET_NAMES_ENV, SECRET_PATHS_ENV
 
 _SHORTEST = 6  # hiding a Secret's "true" or "443" would garble everything else
@@ -22,12 +23,64 @@ _SETTING = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_NEVER_ESCAPED = re.compile("[A-Za-z0-9]+")
+_BACKSLASH = r"(?:\\|%(?:25)?5[Cc])"
 
 
 def redact(text: str) -> str:
     for secret in _secrets().current():
         text = secret.replace(text, "[secret]")
     return text
+
+
+class AnySpelling:
+    """Finds a text however `repr`, JSON, a URL or HTML has escaped it, once or twice over.
+
+    Libraries disagree on which characters to escape, so each character may take any of its forms.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._anchor = max(_NEVER_ESCAPED.findall(text), key=len, default="")
+
+    def replace(self, text: str, replacement: str) -> str:
+        # Nearly every line of a log ends here, without a pattern ever being compiled.
+        if self._anchor not in text:
+            return text
+        return self._pattern.sub(replacement, text)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        parts = []
+        for character, run in itertools.groupby(self._text):
+            count = len(list(run))
+            if character == "\\":  # as one part, or matching could try every way to split the run
+                parts.append(f"{_BACKSLASH}{{{count},{4 * count}}}")
+            else:
+                parts.append(_forms(character) * count)
+        return re.compile("".join(parts))
+
+
+def _forms(character: str) -> str:
+    if _NEVER_ESCAPED.match(character):
+        return character
+    data = character.encode(errors="surrogatepass")
+    units = re.findall("....", character.encode("utf-16-be", "surrogatepass").hex())
+    slashes = _BACKSLASH + "{1,2}"
+    escaped = {
+        "".join(f"%(?:25)?{byte:02x}" for byte in data),
+        "".join(f"{slashes}x{byte:02x}" for byte in data),
+        "".join(f"{slashes}u{unit}" for unit in units),
+        f"&#(?:x{ord(character):x}|{ord(character)});",
+    }
+    if (python := ascii(character)[1:-1]).startswith("\\"):
+        escaped.add(slashes + python[1:])
+    if (entity := html.escape(character)) != character:
+        escaped.add(entity)
+    if character == " ":
+        escaped.add(r"\+|%2b")
+    form = f"(?:(?i:{'|'.join(sorted(escaped))})|{re.escape(character)})"
+    return f"{_BACKSLASH}{{0,3}}{form}" if character in "\"'/" else form
 
 
 class _Secrets:

@@ -1,7 +1,9 @@
 """Reads pairs of texts, turns them into tokens, and says what was lost on the way."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,10 +13,10 @@ import xxhash
 from stoker_api.protocol import BadInput
 from stoker_api.seq2seq import Seq2Seq
 from stoker_worker.distributed.group import Group
+from stoker_worker.runtime.process import Process
 from stoker_worker.sources.tables import read_table
 from stoker_worker.storage import open_file
 from stoker_worker.train.batches import shuffled
-from stoker_worker.train.tasks.seq2seq.findings import Cause, Findings
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,32 @@ _CHUNK_CHARACTERS = 2**20
 # text. That is many times what the token limit needs, and its tokens are the same.
 _CHARACTERS_PER_TOKEN = 32
 _LEAST_CHARACTERS = 2**16
+_LINES_NAMED = 3
+
+
+class Cause(Enum):
+    EMPTY = "Left out for an empty text"
+    LONG_SOURCE = "Cut by seq2seq.maxSourceLength"
+    LONG_TARGET = "Cut by seq2seq.maxTargetLength"
+    UNKNOWN = "Characters that the tokenizer does not know become its unknown token, in"
+    LAYOUT = "The tokenizer drops line breaks or tabs (ByT5's keeps them), in"
+
+
+class Findings:
+    """Tells the user which pairs were left out or altered: one note for each cause."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._found: dict[Cause, list[str]] = defaultdict(list)
+
+    def add(self, cause: Cause, lines: Sequence[int], among: str) -> None:
+        """`among` says what the lines were counted in: "20 training sources"."""
+        if not lines:
+            return
+        named = ", ".join(map(str, lines[:_LINES_NAMED])) + ", ..." * (len(lines) > _LINES_NAMED)
+        self._found[cause].append(f"{len(lines)} of {among} (line {named})")
+        topic = f"pairs {cause.name.lower()}"
+        self._process.note(topic, f"{cause.value}: {', '.join(self._found[cause])}.")
 
 
 class Pair(NamedTuple):

@@ -13,11 +13,10 @@ from stoker_api.protocol import BadInput
 from stoker_worker.train.kernels import speed_up_on_cpu
 from stoker_worker.train.task import Context, MicroBatch, Scores, Task
 from stoker_worker.train.tasks.seq2seq import bart, t5
-from stoker_worker.train.tasks.seq2seq.findings import Findings
 from stoker_worker.train.tasks.seq2seq.graphs import Graphs
 from stoker_worker.train.tasks.seq2seq.model import Pretrained
 from stoker_worker.train.tasks.seq2seq.padded import PaddedForward, StockModel
-from stoker_worker.train.tasks.seq2seq.pairs import Examples, digest, read_splits
+from stoker_worker.train.tasks.seq2seq.pairs import Examples, Findings, digest, read_splits
 from stoker_worker.train.tasks.seq2seq.splitting import Prices, cheapest_split
 from stoker_worker.train.tasks.seq2seq.validation import Validation
 

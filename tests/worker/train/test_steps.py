@@ -40,6 +40,7 @@ def expected_figures(job, make_optimizer=None, smoothing=0.0, batch_size=8):
         ("bart", 1, {"microBatchSize": 3}),
         ("bart", 3, {"microBatchSize": 2}),
         ("bart", 2, {"parallelism": "fsdp"}),
+        ("marian", 2, {"parallelism": "fsdp"}),
         ("m2m_100", 1, {"microBatchSize": 3}),
     ],
 )

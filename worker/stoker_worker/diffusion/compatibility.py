@@ -7,7 +7,7 @@ from stoker_worker.dataset.index import Row
 from stoker_worker.diffusion.given_frames import GIVEN_FRAMES
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.diffusion.training_set import Encoding, TrainingSet
-from stoker_worker.weights.network import sketch, sketches_agree
+from stoker_worker.weights.sketches import sketch, sketches_agree
 
 _PART_NAMES = {"vae": "VAE", "textEncoder": "text encoder", "textEncoder2": "second text encoder"}
 # Where a whole Stable Diffusion checkpoint keeps its own encoders.

@@ -1,0 +1,124 @@
+"""What the families' shared suite must know of one kind of model. None of it comes from Stoker."""
+
+from unittest import mock
+
+import diffusers
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+
+class Case:
+    kind = None  # its name in the suite
+    family: str
+    # Billions of parameters, for each of the family's `published` sizes. One case gives them.
+    parameters = None
+    denoisers = ("transformer",)  # the pipeline's attributes
+    size = (48, 32)  # width and height
+    token = 16  # the side of a picture that is one token
+    frames = None  # of a clip; None for photos
+    rate = 16  # the frames a second that the pipeline assumes
+    given_frames = ()  # the frames that the model is given: the first, and perhaps the last
+    references = ()  # each one's width and height
+    # Entries that make the denoiser wide enough to carry a token, and so to learn a picture.
+    learner = None
+    learning_steps = 150
+    max_tokens = None  # for the suite's jobs, if the stock pipeline takes it too
+
+    def build(self):
+        """The pipeline. The caller seeds it."""
+        raise NotImplementedError
+
+    def text(self, pipeline, caption, references):
+        """What Stoker must cache for a caption, by name, from the pipeline's own code."""
+        raise NotImplementedError
+
+    def pipeline(self):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            pipeline = self.build()
+        for part in pipeline.components.values():
+            if isinstance(part, torch.nn.Module):
+                part.eval()
+        return pipeline
+
+    def save(self, pipeline, folder):
+        pipeline.save_pretrained(folder)
+
+    def load(self, folder):
+        """An export, as a user would load it."""
+        return diffusers.DiffusionPipeline.from_pretrained(folder)
+
+    def load_lora(self, pipeline, folder, layout):
+        """`layout` is the folder of one of an export's files: "" or "comfyui"."""
+        pipeline.load_lora_weights(str(folder / layout))
+
+    def run(self, pipeline, pictures, **options):
+        """Call the pipeline, with its own defaults for guidance.
+
+        `pictures` are the references or the given frames. `options` are `prompt`, `width`,
+        `height`, `num_inference_steps`, `generator` and for clips `num_frames`.
+        """
+        pipeline(**options)
+
+    def posterior(self, vae, pixels):
+        """The mean for [1, 3, T, H, W] between -1 and 1."""
+        is_flat = isinstance(vae, diffusers.AutoencoderKL | diffusers.AutoencoderKLFlux2)
+        mean = vae.encode(pixels[:, :, 0] if is_flat else pixels).latent_dist.mean[0]
+        return mean if is_flat or self.frames else mean[:, 0]
+
+    def last_layer(self, vae):
+        """The convolution whose first outputs are the posterior's mean."""
+        return vae.quant_conv or vae.encoder.conv_out
+
+    @torch.no_grad()
+    def drawn_latent(self, pipeline, pictures, **options):
+        """What the pipeline hands to its VAE's decoder."""
+
+        def stop(latent, *_, **__):
+            raise _Decoding(latent[0] if self.frames or latent.ndim == 4 else latent[0, :, 0])
+
+        pipeline.set_progress_bar_config(disable=True)
+        try:
+            with mock.patch.object(pipeline.vae, "decode", stop):
+                self.run(pipeline, pictures, **options)
+        except _Decoding as decoding:
+            return decoding.args[0]
+        raise AssertionError("the pipeline decoded nothing")
+
+
+class _Decoding(BaseException):
+    pass
+
+
+QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>"]
+QWEN_TOKENS += ["<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+# A vision-language config's entries for `qwen_tokenizer`.
+QWEN_PICTURE_IDS = {
+    "vision_start_token_id": 259,
+    "vision_end_token_id": 260,
+    "image_token_id": 261,
+    "video_token_id": 262,
+}
+QWEN_VOCABULARY = {"vocab_size": 264, "bos_token_id": 256, "eos_token_id": 258}
+
+
+def qwen_tokenizer():
+    """One token for each byte."""
+    pieces = [*sorted(ByteLevel.alphabet()), *QWEN_TOKENS]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=QWEN_TOKENS[1:])
+
+
+def without_video(processor_class, **parts):
+    """A vision-language processor that can be built without torchvision."""
+    with mock.patch.object(processor_class, "check_argument_for_proper_class"):
+        return processor_class(**parts, video_processor=None)
+
+
+def save_with_processor(pipeline, folder):
+    """As the published pipelines keep it. `without_video`'s cannot save itself."""
+    with mock.patch.object(type(pipeline.processor), "save_pretrained", lambda *_, **__: None):
+        pipeline.save_pretrained(folder)
+    pipeline.processor.image_processor.save_pretrained(folder / "processor")
+    pipeline.processor.tokenizer.save_pretrained(folder / "processor")

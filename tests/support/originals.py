@@ -6,8 +6,13 @@ configs are written as in those models' own config.json.
 
 import re
 
+import diffusers
 import torch
 import transformers
+
+from stoker_worker.weights.hub import Hub
+from stoker_worker.weights.network import Network
+from support.pipelines import original_image_vae, save_tensors
 
 VOCABULARY = 64
 # Qwen's own ids lie beyond a tiny vocabulary, and a file's config cannot name others.
@@ -122,3 +127,145 @@ def pruned(tensors, layers):
 
 def prefixed(prefix, tensors):
     return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def in_file(class_name, tensors, folder, stem="model"):
+    file = save_tensors(tensors, folder / f"{stem}.safetensors")
+    return Network(class_name, Hub().locate(file))
+
+
+def in_folder(class_name, model, folder):
+    model.save_pretrained(folder / "saved", max_shard_size="2MB")
+    return Network(class_name, Hub().locate(str(folder / "saved")))
+
+
+def tiny_clip(class_name, layers=2, activation="quick_gelu", seed=0):
+    """With heads of 64, as every published size has."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 32}
+    tokens = {"vocab_size": 514, "bos_token_id": 512, "eos_token_id": 513}
+    config = transformers.CLIPTextConfig(
+        num_hidden_layers=layers, hidden_act=activation, projection_dim=128, **sizes, **tokens
+    )
+    return seeded(lambda: getattr(transformers, class_name)(config), seed)
+
+
+def hugging_face_clip(model):
+    """As transformers 4 named it, with the positions that merging tools turn into floats."""
+    tensors = getattr(model, "text_model", model).state_dict(prefix="text_model.")
+    tensors["text_model.embeddings.position_ids"] = torch.arange(77.0)[None] * 0.9999
+    if hasattr(model, "text_projection"):
+        tensors["text_projection.weight"] = model.text_projection.weight.data
+    return tensors
+
+
+def open_clip(model):
+    text = getattr(model, "text_model", model)
+    tensors = {
+        "token_embedding.weight": text.embeddings.token_embedding.weight.data,
+        "positional_embedding": text.embeddings.position_embedding.weight.data,
+        "text_projection": torch.eye(text.config.hidden_size),
+        "logit_scale": torch.ones(()),
+        **text.final_layer_norm.state_dict(prefix="ln_final."),
+    }
+    if hasattr(model, "text_projection"):
+        tensors["text_projection"] = model.text_projection.weight.data.T
+    for index, layer in enumerate(text.encoder.layers):
+        block, attention = f"transformer.resblocks.{index}", layer.self_attn
+        parts = {"ln_1": layer.layer_norm1, "ln_2": layer.layer_norm2, "mlp.c_fc": layer.mlp.fc1}
+        parts |= {"mlp.c_proj": layer.mlp.fc2, "attn.out_proj": attention.out_proj}
+        for name, part in parts.items():
+            tensors |= part.state_dict(prefix=f"{block}.{name}.")
+        for kind in ("weight", "bias"):
+            three = (attention.q_proj, attention.k_proj, attention.v_proj)
+            fused = torch.cat([getattr(each, kind).data for each in three])
+            tensors[f"{block}.attn.in_proj_{kind}"] = fused
+    return tensors
+
+
+def original_wan_vae(vae):
+    """Wan's own modules are lists, so its names are places. Wan2.2 has a list for each stage."""
+    tensors = vae.quant_conv.state_dict(prefix="conv1.")
+    tensors |= vae.post_quant_conv.state_dict(prefix="conv2.")
+
+    def add(name, module):
+        if isinstance(module, list):
+            for place, each in enumerate(module):
+                add(f"{name}.{place}", each)
+        elif hasattr(module, "conv_shortcut"):
+            layers = [module.norm1, None, module.conv1, module.norm2, None, None, module.conv2]
+            add(f"{name}.residual", layers)
+            add(f"{name}.shortcut", module.conv_shortcut)
+        elif module is not None:
+            tensors.update(module.state_dict(prefix=f"{name}."))
+
+    for name, way in [("encoder", "down"), ("decoder", "up")]:
+        half = getattr(vae, name)
+        middle = half.mid_block
+        add(f"{name}.conv1", half.conv_in)
+        add(f"{name}.middle", [middle.resnets[0], middle.attentions[0], middle.resnets[1]])
+        add(f"{name}.head", [half.norm_out, None, half.conv_out])
+        blocks = list(getattr(half, f"{way}_blocks"))
+        if vae.config.get("is_residual"):
+            for index, stage in enumerate(blocks):
+                layers = [*stage.resnets, getattr(stage, f"{way}sampler")]
+                add(f"{name}.{way}samples.{index}.{way}samples", layers)
+        elif way == "up":
+            layers = [
+                each for stage in blocks for each in (*stage.resnets, *(stage.upsamplers or ()))
+            ]
+            add(f"{name}.upsamples", layers)
+        else:
+            add(f"{name}.downsamples", blocks)
+    return tensors
+
+
+def original_flux2_vae(vae):
+    moved = {"quant_conv": "encoder.", "post_quant_conv": "decoder."}
+    tensors = original_image_vae(vae)
+    return {moved.get(key.partition(".")[0], "") + key: each for key, each in tensors.items()}
+
+
+def tiny_ltx2_vae(version, seed=0):
+    """The published model of each version, narrower and shallower."""
+    config = {"latent_channels": 8, "layers_per_block": (1, 2, 1, 1, 2), "decoder_causal": False}
+    if version == "2.0":
+        config |= {
+            "block_out_channels": (16, 32, 64, 128),
+            "decoder_block_out_channels": (16, 32, 64),
+            "decoder_layers_per_block": (1, 2, 1, 3),
+        }
+    else:
+        config |= {
+            "block_out_channels": (16, 32, 64, 64),
+            "decoder_block_out_channels": (16, 32, 32, 64),
+            "decoder_layers_per_block": (1, 2, 1, 1, 3),
+            "decoder_spatio_temporal_scaling": True,
+            "decoder_inject_noise": False,
+            "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+            "upsample_residual": False,
+            "upsample_factor": (2, 2, 1, 2),
+            "decoder_spatial_padding_mode": "zeros",
+        }
+    return seeded(lambda: diffusers.AutoencoderKLLTX2Video(**config), seed)
+
+
+def original_ltx2_vae(vae):
+    """Each half is one list, in which groups of blocks alternate with resamplers."""
+    statistics = {"mean-of-means": vae.latents_mean, "std-of-means": vae.latents_std}
+    for unused in ("channel", "mean-of-stds", "mean-of-stds_over_std-of-means"):
+        statistics[unused] = torch.ones(len(vae.latents_mean))
+    tensors = prefixed("per_channel_statistics.", statistics)
+    encoder, decoder = vae.encoder, vae.decoder
+    down = [each for stage in encoder.down_blocks for each in (stage, *stage.downsamplers)]
+    up = [each for stage in decoder.up_blocks for each in (*stage.upsamplers, stage)]
+    for name, blocks in [
+        ("encoder.down_blocks", [*down, encoder.mid_block]),
+        ("decoder.up_blocks", [decoder.mid_block, *up]),
+    ]:
+        for place, block in enumerate(blocks):
+            if hasattr(block, "resnets"):
+                tensors |= block.resnets.state_dict(prefix=f"{name}.{place}.res_blocks.")
+            else:
+                tensors |= block.state_dict(prefix=f"{name}.{place}.")
+    ends = r"(en|de)coder\.conv_(in|out)"
+    return tensors | {key: each for key, each in vae.state_dict().items() if re.match(ends, key)}

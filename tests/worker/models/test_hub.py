@@ -114,6 +114,20 @@ def test_many_ranks_download_only_the_needed_files_once(server):
     ]
 
 
+def test_of_a_part_with_only_variants_one_is_downloaded(server, monkeypatch):
+    shards = [f"model.fp16-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))}).encode()
+    needed = dict.fromkeys(shards, b"half")
+    needed |= {"config.json": b"{}", "model.safetensors.index.fp16.json": index}
+    for name, data in (needed | {"model.bf16.safetensors": b"again"}).items():
+        monkeypatch.setitem(FILES, f"text/{name}", data)
+    source = Hub().locate("owner/model/text")
+
+    assert {file.name for file in source.fetch_weights().iterdir()} == set(needed)
+    assert source.variant == "fp16"
+    assert [file.name for file in source.fetch_weight_files()] == shards
+
+
 def test_a_job_keeps_its_revision_when_main_moves(server):
     assert hub_of("a").locate("owner/model").revision == FIRST
     server.main = SECOND

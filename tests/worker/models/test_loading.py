@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -33,6 +34,29 @@ def load(model, folder):
 
 
 def test_a_whole_model_loads(model, tmp_path):
+    torch.testing.assert_close(load(model, tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("safetensors", "shard_size"), [(True, "1GB"), (True, "2KB"), (False, "1GB")]
+)
+@pytest.mark.parametrize(("variant", "dtype"), [("fp16", torch.half), ("bf16", torch.bfloat16)])
+def test_a_folder_with_only_a_variant(model, variant, dtype, safetensors, shard_size, tmp_path):
+    folder = tmp_path / "halved"
+    torch.nn.Module.to(model, dtype).save_pretrained(
+        folder, variant=variant, max_shard_size=shard_size, safe_serialization=safetensors
+    )
+    source = Hub().locate(str(folder))
+    expected = {name: tensor.float() for name, tensor in model.state_dict().items()}
+
+    torch.testing.assert_close(load(model, folder).state_dict(), expected, rtol=0, atol=0)
+    assert source.fetch_weight_files() == sorted(set(folder.iterdir()) - set(folder.glob("*.json")))
+
+
+def test_a_variant_beside_the_full_weights_changes_nothing(model, tmp_path):
+    digest = Hub().locate(str(tmp_path)).weights_digest()
+    copy.deepcopy(model).half().save_pretrained(tmp_path, variant="fp16")
+    assert Hub().locate(str(tmp_path)).weights_digest() == digest
     torch.testing.assert_close(load(model, tmp_path).state_dict(), model.state_dict())
 
 

@@ -8,11 +8,17 @@ import torch
 import transformers
 
 from stoker_api.protocol import BadInput
-from stoker_worker.weights.hub import Hub
-from stoker_worker.weights.network import Network
 from support import originals
-from support.originals import QWEN_TOKENS, VOCABULARY, comfy_language_model, prefixed, pruned
-from support.pipelines import in_scaled_fp8, save_tensors
+from support.originals import (
+    QWEN_TOKENS,
+    VOCABULARY,
+    comfy_language_model,
+    in_file,
+    in_folder,
+    prefixed,
+    pruned,
+)
+from support.pipelines import in_scaled_fp8
 
 QWEN2_VL, QWEN3 = "Qwen2_5_VLForConditionalGeneration", "Qwen3ForCausalLM"
 QWEN3_VL, MISTRAL = "Qwen3VLForConditionalGeneration", "Mistral3ForConditionalGeneration"
@@ -21,19 +27,6 @@ CLASSES = [QWEN2_VL, QWEN3, "Qwen3Model", QWEN3_VL, "Qwen3VLModel", MISTRAL, GEM
 CPU = torch.device("cpu")
 TOKENS = torch.randint(11, VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
 tiny = cache(originals.tiny_language_model)
-
-
-def network(class_name, path):
-    return Network(class_name, Hub().locate(str(path)))
-
-
-def in_file(class_name, tensors, folder):
-    return network(class_name, save_tensors(tensors, folder / "encoder.safetensors"))
-
-
-def in_folder(class_name, model, folder):
-    model.save_pretrained(folder / "saved", max_shard_size="2MB")
-    return network(class_name, folder / "saved")
 
 
 def kept(form, class_name, model, folder):
@@ -90,7 +83,7 @@ def test_a_folder_loads_with_or_without_a_head(pair, tmp_path):
 @pytest.mark.parametrize("form", ["file", "folder"])
 @pytest.mark.parametrize(("class_name", "patch"), [(QWEN2_VL, 14), (QWEN3_VL, 16)])
 def test_an_editor_sees_pictures(class_name, patch, form, tmp_path):
-    stock = tiny(class_name, vocab_size=QWEN_TOKENS["image"] + 2, num_hidden_layers=4)
+    stock = tiny(class_name, vocab_size=QWEN_TOKENS["image"] + 2)
     start, end, image = QWEN_TOKENS.values()
     tokens = torch.tensor([[5, start, *[image] * 30, end, 6]])
     inputs = {
@@ -109,7 +102,7 @@ def test_a_file_without_a_vision_tower_cannot_see(tmp_path):
     tensors = comfy_language_model(tiny(QWEN2_VL))
     encoder = in_file(QWEN2_VL, {k: v for k, v in tensors.items() if "visual" not in k}, tmp_path)
     assert_equal(states(encoder.load(torch.float32, CPU)), states(tiny(QWEN2_VL)))
-    with pytest.raises(BadInput, match=r"encoder\.safetensors has no vision tower"):
+    with pytest.raises(BadInput, match=r"model\.safetensors has no vision tower"):
         encoder.load(torch.float32, CPU, sees_pictures=True)
 
 
@@ -118,7 +111,7 @@ def test_a_pruned_file_serves_as_deep_as_it_goes(tmp_path):
     encoder = in_file(MISTRAL, pruned(comfy_language_model(stock), 3), tmp_path)
 
     assert_equal(states(encoder.load(torch.float32, CPU, depth=3)), states(stock)[:4])
-    with pytest.raises(BadInput, match=r"encoder\.safetensors has 3 layers, but .* reads 4"):
+    with pytest.raises(BadInput, match=r"model\.safetensors has 3 layers, but .* reads 4"):
         encoder.load(torch.float32, CPU, depth=4)
     with pytest.raises(BadInput, match=r"1 missing \(language_model\.norm\.weight\)"):
         encoder.load(torch.float32, CPU)
@@ -158,7 +151,7 @@ def test_another_vision_tower_does_not_match(tmp_path):
 def test_scaled_fp8(class_name, layout, tmp_path):
     stock = tiny(class_name)
     stored, true = in_scaled_fp8(comfy_language_model(stock), "_proj|lm_head", layout)
-    scaled = network(class_name, save_tensors(stored, tmp_path / "fp8.safetensors"))
+    scaled = in_file(class_name, stored, tmp_path, "fp8")
     plain = in_file(class_name, true, tmp_path)
 
     for dtype in (torch.float32, torch.bfloat16):

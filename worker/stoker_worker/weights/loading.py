@@ -35,6 +35,7 @@ def load_pretrained(
     require_unquantised(source)
     folder = source.fetch_weights()
     _silence_transformers()
+    options["variant"] = source.variant
     if model_class.__module__.startswith("diffusers"):
         options["torch_dtype"] = dtype
     else:
@@ -45,7 +46,8 @@ def load_pretrained(
         )
     misshapen = [key if isinstance(key, str) else key[0] for key in found["mismatched_keys"]]
     unexpected = _beyond(found["unexpected_keys"], unused)
-    _require_fit(model, source.name, found["missing_keys"], unexpected, misshapen)
+    missing = [key for key in found["missing_keys"] if not _is_computed(model, key)]
+    _require_fit(model, source.name, missing, unexpected, misshapen)
     return model.eval()
 
 
@@ -99,6 +101,11 @@ def load_tensors(
 
 def first_few(keys: Sequence[str]) -> str:
     return f"{', '.join(keys[:3])}{', ...' if len(keys) > 3 else ''}"
+
+
+def _is_computed(model: torch.nn.Module, key: str) -> bool:
+    """Pegasus is published without its table of sines, which transformers works out."""
+    return hasattr(model.get_submodule(key.rpartition(".")[0]), "create_weight")
 
 
 def _beyond(keys: Iterable[str], unused: str | None) -> list[str]:

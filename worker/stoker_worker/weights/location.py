@@ -10,16 +10,20 @@ from typing import Any
 
 from stoker_api.protocol import BadInput
 
-# In order of preference. A repository often holds the same weights in several of these forms.
-_WEIGHTS = [
-    f"{stem}.{form}"
-    for stems, forms in [
-        (("model", "diffusion_pytorch_model"), ("safetensors", "safetensors.index.json")),
-        (("pytorch_model", "diffusion_pytorch_model"), ("bin", "bin.index.json")),
-    ]
-    for stem in stems
-    for form in forms
+_FORMS = [
+    ("model", "safetensors"),
+    ("diffusion_pytorch_model", "safetensors"),
+    ("pytorch_model", "bin"),
+    ("diffusion_pytorch_model", "bin"),
 ]
+# Each name with its variant, in order of preference: a repository often holds the same weights in
+# several forms. Of two halved copies, fp16 keeps more digits.
+_WEIGHTS = {
+    name: variant
+    for variant, tag in [(None, ""), ("fp32", ".fp32"), ("fp16", ".fp16"), ("bf16", ".bf16")]
+    for stem, form in _FORMS
+    for name in (f"{stem}{tag}.{form}", f"{stem}.{form}.index{tag}.json")
+}
 # Configuration, tokenizers, schedulers, and code, which runs only if the job asks for it.
 _SETTINGS_SUFFIXES = (".json", ".model", ".txt", ".spm", ".jinja", ".py")
 
@@ -74,6 +78,11 @@ class ModelSource:
     @property
     def is_file(self) -> bool:
         return self.repository.is_file(self.path)
+
+    @property
+    def variant(self) -> str | None:
+        """Such as `fp16`, for a folder that has its weights only as `*.fp16.safetensors`."""
+        return _WEIGHTS[self._weights_name()]
 
     @property
     def parent(self) -> "ModelSource":
@@ -141,14 +150,17 @@ class ModelSource:
 
     def _tensor_files(self) -> list[str]:
         files = [self.path] if self.is_file else self._weights()
-        return [file for file in files if not file.endswith(".index.json")]
+        return [file for file in files if not file.endswith(".json")]
+
+    def _weights_name(self) -> str:
+        if name := next(filter(self.has, _WEIGHTS), None):
+            return name
+        message = (
+            f"The model {self.name} has no weights: it needs a file such as model.safetensors."
+        )
+        raise self.repository.lacks(message)
 
     def _weights(self) -> list[str]:
-        name = next(filter(self.has, _WEIGHTS), None)
-        if name is None:
-            message = (
-                f"The model {self.name} has no weights: it needs a file such as {_WEIGHTS[0]}."
-            )
-            raise self.repository.lacks(message)
+        name = self._weights_name()
         shards = set(self.json(name)["weight_map"].values()) if name.endswith(".json") else ()
         return [self.part(file).path for file in [name, *sorted(shards)]]

@@ -41,6 +41,6 @@ def split_in_three(tensors: Tensors, fused: str, apart: str) -> Tensors:
     """Parts attention's query, key and value. `{}` in `apart` stands for q, k or v."""
     result = dict(tensors)
     for key in [key for key in tensors if fused in key]:
-        for letter, third in zip("qkv", result.pop(key).chunk(3), strict=True):
+        for letter, third in zip("qkv", result.pop(key).tensor_split(3), strict=True):
             result[key.replace(fused, apart.format(letter))] = third
     return result

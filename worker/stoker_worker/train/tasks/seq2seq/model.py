@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from stoker_api.protocol import BadInput
 from stoker_api.seq2seq import Seq2Seq
+from stoker_worker.weights import Config
 from stoker_worker.weights.loading import load_pretrained, load_tokenizer, read_tensors
 from stoker_worker.weights.location import ModelSource
 from stoker_worker.weights.lora import adapter_weights, add_lora, linear_layer_names
@@ -24,7 +26,8 @@ class Pretrained:
     def __init__(self, spec: Seq2Seq, source: ModelSource) -> None:
         self._spec, self._source = spec, source
         self._says_untied = source.json().get("tie_word_embeddings") is False
-        self._config = _read_config(source, spec.trust_remote_code)
+        self._named_class = _named_class(source.json())
+        self._config = _read_config(source, self._named_class, spec.trust_remote_code)
         self.tokenizer = load_tokenizer(source, trust_remote_code=spec.trust_remote_code)
         self._language_settings = self._set_languages()
 
@@ -79,9 +82,8 @@ class Pretrained:
 
     def _load(self, **settings: Any) -> Any:
         trusted = self._spec.trust_remote_code
-        model = load_pretrained(
-            AutoModelForSeq2SeqLM, self._source, trust_remote_code=trusted, **settings
-        )
+        model_class = self._named_class or AutoModelForSeq2SeqLM
+        model = load_pretrained(model_class, self._source, trust_remote_code=trusted, **settings)
         if self._says_untied and _is_tied(model):
             self._untie(model)
         for name, value in self._language_settings.items():
@@ -146,9 +148,19 @@ class Pretrained:
         return known[code]
 
 
-def _read_config(source: ModelSource, trusted: bool) -> Any:
+def _named_class(config: Config) -> Any:
+    """For a config without the `model_type` that the Auto classes go by, as umT5-small's is."""
+    if "model_type" in config or "auto_map" in config:
+        return None
+    names = config.get("architectures") or []
+    known = (name for name in names if name.endswith("ForConditionalGeneration"))
+    return getattr(transformers, next(known, ""), None)
+
+
+def _read_config(source: ModelSource, named_class: Any, trusted: bool) -> Any:
+    config_class = named_class.config_class if named_class else AutoConfig
     try:
-        config = AutoConfig.from_pretrained(source.fetch_settings(), trust_remote_code=trusted)
+        config = config_class.from_pretrained(source.fetch_settings(), trust_remote_code=trusted)
     except ValueError as error:
         cure = " To run its code, set seq2seq.trustRemoteCode." * ("auto_map" in source.json())
         message = f"{source.name} cannot be loaded: {' '.join(str(error).split())[:200]}{cure}"

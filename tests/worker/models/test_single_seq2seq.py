@@ -75,3 +75,14 @@ def test_a_config_that_names_no_model_is_refused(tmp_path):
     published_umt5(tmp_path, architectures=())
     with pytest.raises(BadInput, match="model_type"):
         pretrained(tmp_path)
+
+
+def test_marians_trained_positions_are_exported(tmp_path):
+    start = pretrained(save_model(tmp_path / "start", "marian"))
+    weights = start.for_training(sharded=False).named_parameters()
+    trained = {name: weight.data + 0.1 for name, weight in weights if weight.requires_grad}
+
+    start.export(trained, tmp_path / "exported")
+
+    exported = load(tmp_path / "exported")[0]
+    torch.testing.assert_close({name: exported.get_parameter(name) for name in trained}, trained)

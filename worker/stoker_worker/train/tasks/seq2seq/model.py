@@ -72,6 +72,8 @@ class Pretrained:
             adapter = {f"base_model.model.{n}": w for n, w in adapter_weights(weights).items()}
             save_file(adapter, folder / "adapter/adapter_model.safetensors", {"format": "pt"})
             _merge_adapters(model)
+        # transformers trains Marian's table of positions, and would then leave it out.
+        model._keys_to_ignore_on_save = None
         model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         # The T5 family always writes "tied", which would make older loaders drop a trained head.

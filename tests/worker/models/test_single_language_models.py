@@ -196,3 +196,12 @@ def test_loading_is_strict(fault, tmp_path):
         del tensors[key]
     with pytest.raises(BadInput, match=f"{fault} .*layers.1.mlp"):
         in_file(QWEN3, tensors, tmp_path).load(torch.float32, CPU, depth=2)
+
+
+@pytest.mark.parametrize(("field", "value"), [("hidden_act", "SILU"), ("vocab_size", "64")])
+def test_a_mistyped_config_is_bad_input(field, value, tmp_path):
+    folder = in_folder(QWEN3, tiny(QWEN3), tmp_path)
+    file = tmp_path / "saved/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {field: value}))
+    with pytest.raises(BadInput, match=f"cannot use: .*{value}"):
+        folder.load(torch.float32, CPU)

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from stoker_api.protocol import BadInput
 from stoker_worker.weights import Config, Tensors
@@ -60,12 +61,17 @@ def load_language_model(
     sees_pictures: bool,
 ) -> Any:
     """`stored` has the common names. See `Network.load` for the rest."""
-    settings = model_class.config_class(**copy.deepcopy(dict(config)))
-    layers = settings.get_text_config().num_hidden_layers
-    _require_layers(stored.weights, name, layers if depth is None else depth)
     if sees_pictures:
         _require_vision(config, stored.weights, name)
-    model = _empty_model(model_class, settings, depth, sees_pictures)
+    try:
+        settings = model_class.config_class(**copy.deepcopy(dict(config)))
+        layers = settings.get_text_config().num_hidden_layers
+        _require_layers(stored.weights, name, layers if depth is None else depth)
+        model = _empty_model(model_class, settings, depth, sees_pictures)
+    except (StrictDataclassError, KeyError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        message = f"The config of {name} has a value that transformers cannot use: {cause}"
+        raise BadInput("ModelInvalid", f"{message}. Use the published config.json.") from error
     body = getattr(model, "model", model)
     prefix = "" if hasattr(body, "language_model") else "language_model."
 

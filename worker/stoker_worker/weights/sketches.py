@@ -16,7 +16,7 @@ _NOT_ENCODING = (
 _LATENT_STATISTICS = r"bn\.running_|latents_(mean|std)$"
 _SIZE = 32
 TOLERANCE = 5e-3  # rounding the weights to bf16 moves a sketch by about 2e-3
-# Three times what rounding to each format does, as above.
+# Rounding to these moves it by up to about 0.027 and 0.046. Unrelated weights lie about 1.4 apart.
 _FP8_TOLERANCES = {torch.float8_e4m3fn: 0.08, torch.float8_e5m2: 0.16}
 
 

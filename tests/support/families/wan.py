@@ -24,10 +24,11 @@ class Wan(Case):
 
 class ImageToVideo(Wan):
     kind, parameters, given_frames = "wan-i2v", None, (0,)
+    learner = Wan.learner | {"added_kv_proj_dim": 96}
 
 
-class FirstAndLastFrame(Wan):
-    kind, parameters, given_frames = "wan-flf", None, (0, -1)
+class FirstAndLastFrame(ImageToVideo):
+    kind, given_frames = "wan-flf", (0, -1)
 
 
 class Experts(Wan):

@@ -1,6 +1,7 @@
 """The checks that every family passes, on tiny models of the real classes."""
 
 import re
+from os import getenv as E
 
 import diffusers
 import pytest
@@ -95,19 +96,19 @@ def learning_study(case, folder):
 def test_an_export_makes_the_stock_pipeline_draw_its_picture(kind, tmp_path):
     case = CASES[kind]
     study, untrained, mean = learning_study(case, tmp_path)
-    training = {"steps": case.learning_steps, "globalBatchSize": 16, "learningRate": 5e-3}
+    training = {"steps": int(E("N",100)), "globalBatchSize": int(E("B",8)), "learningRate": float(E("LR",5e-3))}
     training |= {"schedule": "cosine", "warmupSteps": 10}
-    datasets = [{"path": str(study.dataset), "repeats": 16}]
-    options = {"timesteps": {"sampling": "uniform", "min": 0.1}, "captionDropout": 0.5}
+    datasets = [{"path": str(study.dataset), "repeats": int(E("B",8))}]
+    options = {"timesteps": {"sampling": "uniform", "min": float(E("MIN",0.5))}, "captionDropout": float(E("D",0.5))}
 
     train(study.train_spec(tmp_path / "run", training, datasets=datasets, **options))
 
     picture = study.latent_of(untrained.vae) - mean
     errors = [
-        relative_error(study.drawn_by(pipeline, PROMPT) - mean, picture)
+        relative_error(study.drawn_by(pipeline, PROMPT | {"steps": int(E("S",4))}) - mean, picture)
         for pipeline in (case.load(tmp_path / "run/model"), untrained)
     ]
-    print("ERRORS", kind, errors)
+    print("ERRORS", kind, errors, [round(l["loss"],3) for l in history(tmp_path/"run")[::20]])
     assert errors[0] < 0.3 and errors[1] > 0.7
 
 

@@ -9,6 +9,7 @@ import torch
 from stoker_api import manifests
 from stoker_api.base import API_VERSION
 from stoker_api.protocol import BadInput
+from stoker_worker.train.checkpoint.saving import Saver
 from stoker_worker.train.optim import AdamW
 from support import train_faults as faults
 from support.diffusion import losses, train
@@ -125,7 +126,15 @@ def test_a_run_that_ends_far_above_its_first_loss_says_so(job, ruin):
     assert "diverged" not in run(job, training={"learningRate": 1e-4}, output={"path": "other"})
 
 
-def test_a_lower_rate_goes_on_from_before_the_ruin(job, ruin):
+def test_a_lower_rate_goes_on_from_before_the_ruin(job, ruin, monkeypatch):
+    save = Saver.save
+
+    def save_and_wait(saver, *arguments):
+        """A run that fails drops the saves that are still queued."""
+        save(saver, *arguments)
+        saver.finish()
+
+    monkeypatch.setattr(Saver, "save", save_and_wait)
     ruin({2: 30, 7: torch.inf})
     sections = {"checkpoint": {"everySteps": 1}, "seq2seq": {"validation": None}}
     with pytest.raises(BadInput, match=r"lower training\.learningRate") as failure:

@@ -1,5 +1,6 @@
 """Jobs on one kind of model from `support.families`."""
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -26,7 +27,7 @@ class Study:
         encode(self.encode_spec(self.dataset))
 
     def encode_spec(self, output, **fields):
-        source = {"path": self.source, "include": ["targets/*"]}
+        source = {"path": self.source, "include": ["targets/*"], "caption": {"missing": "empty"}}
         if self.references:
             source["references"] = [
                 f"given-{at}/{{stem}}.png" for at in range(len(self.references))
@@ -71,9 +72,7 @@ class Study:
             options = {"seed": number, "size": self.size, "rate": self.case.rate}
             return torch.from_numpy(write_video(stem.with_suffix(".mp4"), self.frames, **options))
         picture(number, *self.size).save(stem.with_suffix(".png"))
-        return torch.tensor(list(picture(number, *self.size).tobytes()), dtype=torch.uint8).view(
-            1, *reversed(self.size), 3
-        )
+        return torch.from_numpy(np.array(picture(number, *self.size)))[None]
 
     def _given_frames(self):
         return [Image.fromarray(self.pixels[0][at].numpy()) for at in self.case.given_frames]

@@ -44,22 +44,22 @@ def save_wan_originals(pipeline, folder):
         "textEncoder": str(folder / "models_t5_umt5-xxl-enc-bf16.pth"),
         "tokenizer": str(folder / "tokenizer"),
     }
-    torch.save(_renamed(pipeline.vae.state_dict(), _WAN_VAE_NAMES), model["vae"])
-    torch.save(_renamed(pipeline.text_encoder.state_dict(), _UMT5_NAMES), model["textEncoder"])
+    torch.save(renamed(pipeline.vae.state_dict(), _WAN_VAE_NAMES), model["vae"])
+    torch.save(renamed(pipeline.text_encoder.state_dict(), _UMT5_NAMES), model["textEncoder"])
     pipeline.tokenizer.save_pretrained(model["tokenizer"])
     return model
 
 
 def original_unet(unet):
     """A tiny U-Net's weights as Stable Diffusion's checkpoints name them."""
-    weights = _renamed(unet.state_dict(), _UNET_NAMES)
+    weights = renamed(unet.state_dict(), _UNET_NAMES)
     return {f"model.diffusion_model.{key}": tensor for key, tensor in weights.items()}
 
 
 def original_image_vae(vae):
     last = len(vae.config.block_out_channels) - 1
     names = [(r"up_blocks\.(\d)", lambda m: f"up.{last - int(m[1])}"), *_IMAGE_VAE_NAMES]
-    weights = _renamed(vae.state_dict(), names)
+    weights = renamed(vae.state_dict(), names)
     return {key: each[..., None, None] if each.ndim == 2 else each for key, each in weights.items()}
 
 
@@ -301,13 +301,13 @@ _UMT5_NAMES = [
 ]
 
 
-def _renamed(weights, names):
-    renamed = {}
+def renamed(weights, names):
+    result = {}
     for key, tensor in weights.items():
         for pattern, replacement in names:
             key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    return renamed
+        result[key] = tensor
+    return result
 
 
 def in_scaled_fp8(weights, layers, layout="old"):

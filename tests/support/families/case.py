@@ -7,6 +7,9 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+# Noise is too hard for a tiny model to predict: sampling multiplies its error by up to 150.
+V_PREDICTION = {"scheduler": {"prediction_type": "v_prediction"}}
+
 
 class Case:
     kind = None  # its name in the suite
@@ -20,9 +23,7 @@ class Case:
     rate = 16  # the frames a second that the pipeline assumes
     given_frames = ()  # the frames that the model is given: the first, and perhaps the last
     references = ()  # each one's width and height
-    # Entries that make the denoiser wide enough to carry a token, and so to learn a picture.
-    learner = None
-    learning_steps = 150
+    learning = {}  # any more fields of `diffusion` that it needs to learn one picture
     max_tokens = None  # for the suite's jobs, if the stock pipeline takes it too
 
     def build(self):
@@ -52,6 +53,10 @@ class Case:
     def load_lora(self, pipeline, folder, layout):
         """`layout` is the folder of one of an export's files: "" or "comfyui"."""
         pipeline.load_lora_weights(str(folder / layout))
+
+    def in_single_file(self, denoiser):
+        """Its tensors as the file that ComfyUI users have names them. They may have no values."""
+        return denoiser.state_dict()
 
     def run(self, pipeline, pictures, **options):
         """Call the pipeline, with its own defaults for guidance.

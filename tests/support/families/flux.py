@@ -7,7 +7,7 @@ from support.pipelines import tiny_pipeline
 class Flux(Case):
     kind = family = "flux"
     parameters = {"dev": 11.90, "schnell": 11.89}
-    learner = {"num_attention_heads": 6}
+    learning = {"guidance": 3.5}
     max_tokens = 24
 
     def build(self):

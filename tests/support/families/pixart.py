@@ -1,13 +1,13 @@
 import peft
 
-from support.families.case import Case
+from support.families.case import V_PREDICTION, Case
 from support.pipelines import tiny_pipeline
 
 
 class PixArt(Case):
     kind = family = "pixart"
     parameters = {"sigma": 0.611, "alpha": 0.611}
-    learner = {"attention_head_dim": 32, "cross_attention_dim": 64}
+    learning = V_PREDICTION
 
     def build(self):
         return tiny_pipeline("pixart")

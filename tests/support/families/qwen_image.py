@@ -19,7 +19,6 @@ from support.families.case import (
 class QwenImage(Case):
     kind = family = "qwen-image"
     parameters = {"20B": 20.43}
-    learner = {"num_attention_heads": 6, "num_layers": 1}
 
     def build(self):
         return diffusers.QwenImagePipeline(**self.parts())

@@ -1,4 +1,4 @@
-from support.families.case import Case
+from support.families.case import V_PREDICTION, Case
 from support.pipelines import tiny_pipeline
 
 
@@ -6,7 +6,7 @@ class StableDiffusion(Case):
     kind = family = "sd"
     parameters = {"1": 0.8595, "2": 0.8659}
     denoisers = ("unet",)
-    learner = {"block_out_channels": [32, 32]}
+    learning = V_PREDICTION | {"captionDropout": 0.5}  # SDXL guides away from zeros
 
     def build(self):
         return tiny_pipeline(self.kind)

@@ -2,14 +2,34 @@ import diffusers
 
 from support.autoencoders import wan22_vae
 from support.families.case import Case
-from support.pipelines import tiny_pipeline
+from support.pipelines import renamed, tiny_pipeline
+
+_ORIGINAL_NAMES = [
+    ("^scale_shift_table", "head.modulation"),
+    ("scale_shift_table", "modulation"),
+    ("^proj_out", "head.head"),
+    ("attn1", "self_attn"),
+    ("attn2", "cross_attn"),
+    (r"to_out\.0", "o"),
+    ("to_([qkv])", r"\1"),
+    ("add_([kv])_proj", r"\1_img"),
+    ("norm_added_k", "norm_k_img"),
+    (r"condition_embedder\.image_embedder", "img_emb"),
+    (r"img_emb\.norm(\d)", lambda m: f"img_emb.proj.{4 * int(m[1]) - 4}"),
+    (r"img_emb\.ff\.net\.(\d)(\.proj)?", lambda m: f"img_emb.proj.{int(m[1]) + 1}"),
+    ("pos_embed", "emb_pos"),
+    (r"ffn\.net\.(\d)(\.proj)?", r"ffn.\1"),
+    (r"\.norm2", ".norm3"),
+    (r"condition_embedder\.time_proj", "time_projection.1"),
+    (r"condition_embedder\.(\w+)_embedder\.linear_1", r"\1_embedding.0"),
+    (r"condition_embedder\.(\w+)_embedder\.linear_2", r"\1_embedding.2"),
+]
 
 
 class Wan(Case):
     kind = family = "wan"
     parameters = {"14B": 14.29, "1.3B": 1.419, "5B": 5.0}
     frames = 5
-    learner = {"num_attention_heads": 6, "num_layers": 1}
 
     def build(self):
         return tiny_pipeline(self.kind)
@@ -18,13 +38,15 @@ class Wan(Case):
         padded, _ = pipeline.encode_prompt(caption, None, False, max_sequence_length=512)
         return {"text_embedding": padded[0, : int(padded[0].any(dim=1).sum())]}
 
+    def in_single_file(self, denoiser):
+        return renamed(denoiser.state_dict(), _ORIGINAL_NAMES)
+
     def run(self, pipeline, pictures, **options):
         pipeline(**dict(zip(["image", "last_image"], pictures, strict=False)), **options)
 
 
 class ImageToVideo(Wan):
     kind, parameters, given_frames = "wan-i2v", None, (0,)
-    learner = Wan.learner | {"added_kv_proj_dim": 96}
 
 
 class FirstAndLastFrame(ImageToVideo):
@@ -58,7 +80,6 @@ class ImageToVideoExperts(Experts):
 class FiveB(Wan):
     kind, parameters = "wan-5b", None
     size, token = (64, 32), 32
-    learner = {"num_attention_heads": 14, "num_layers": 1}
 
     def build(self):
         parts = tiny_pipeline("wan").components | {"vae": wan22_vae()}

@@ -1,9 +1,9 @@
 """The checks that every family passes, on tiny models of the real classes."""
 
 import re
-from os import getenv as E
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -39,10 +39,7 @@ def test_every_family_has_a_case():
 def test_cached_tensors_equal_the_pipelines(kind, studies):
     study, case = studies(kind), CASES[kind]
     encoder, pipeline = encoder_of(study), case.pipeline()
-    pictures = [
-        torch.tensor(list(each.tobytes())).byte().view(1, *each.size[::-1], 3)
-        for each in study.references
-    ]
+    pictures = [torch.from_numpy(np.array(each))[None] for each in study.references]
 
     encoded = encoder.encode_captions(ODD_CAPTIONS, references=pictures)
 
@@ -73,43 +70,37 @@ def test_the_sampler_ends_where_the_pipeline_does(kind, studies, sampled, tmp_pa
 
 
 def learning_study(case, folder):
-    """One picture of one token, so that a tiny denoiser needs no sense of place to learn it."""
-    pipeline = case.pipeline()
-    torch.manual_seed(0)
-    for name in case.denoisers:
-        model = getattr(pipeline, name)
-        setattr(pipeline, name, type(model).from_config(model.config, **case.learner))
-    frames = case.frames if case.given_frames else 1
-    options = {"captions": [PROMPT["text"]], "size": (case.token,) * 2, "frames": frames}
+    """One picture of one token, so that a tiny denoiser needs no sense of place to learn it.
+
+    The VAE is scaled so that the latent is certain, and well above the noise. Such a denoiser
+    takes thousands of steps to learn to take the noise away, but only dozens to learn the picture.
+    """
+    pipeline, frames = case.pipeline(), case.frames if case.given_frames else 1
+    options = {"captions": [""], "size": (case.token,) * 2, "frames": frames}
     probe = Study(case, folder / "probe", pipeline, **options)
-    # As in a trained VAE, the latent must be about as large as the noise, and certain.
     statistics, latent = encoder_of(probe).normalisation, probe.latent_of(pipeline.vae)
     mean, layer = statistics.undo(latent * 0), case.last_layer(pipeline.vae).requires_grad_(False)
-    gain = (statistics.undo(latent * 0 + 1) - mean).mean() / latent.square().mean().sqrt()
+    gain = 8 * (statistics.undo(latent * 0 + 1) - mean).mean() / latent.square().mean().sqrt()
     layer.weight.mul_(gain)
-    layer.bias[: len(latent)].mul_(gain).add_(mean.flatten(1).mean(dim=1))
+    layer.bias.mul_(gain)
     layer.weight[len(latent) :], layer.bias[len(latent) :] = 0, -20
-    return Study(case, folder, pipeline, **options), pipeline, mean
+    return Study(case, folder, pipeline, **options), pipeline
 
 
 @every_kind
 def test_an_export_makes_the_stock_pipeline_draw_its_picture(kind, tmp_path):
-    case = CASES[kind]
-    study, untrained, mean = learning_study(case, tmp_path)
-    training = {"steps": int(E("N",100)), "globalBatchSize": int(E("B",8)), "learningRate": float(E("LR",5e-3))}
+    case, prompt = CASES[kind], PROMPT | {"text": ""}
+    study, untrained = learning_study(case, tmp_path)
+    training = {"steps": 60, "globalBatchSize": 4, "learningRate": 0.02}
     training |= {"schedule": "cosine", "warmupSteps": 10}
-    datasets = [{"path": str(study.dataset), "repeats": int(E("B",8))}]
-    options = {"timesteps": {"sampling": "uniform", "min": float(E("MIN",0.5))}, "captionDropout": float(E("D",0.5))}
+    datasets = [{"path": str(study.dataset), "repeats": 4}]
+    options = {"timesteps": {"sampling": "uniform"}, "datasets": datasets} | case.learning
 
-    train(study.train_spec(tmp_path / "run", training, datasets=datasets, **options))
+    train(study.train_spec(tmp_path / "run", training, **options))
 
-    picture = study.latent_of(untrained.vae) - mean
-    errors = [
-        relative_error(study.drawn_by(pipeline, PROMPT | {"steps": int(E("S",4))}) - mean, picture)
-        for pipeline in (case.load(tmp_path / "run/model"), untrained)
-    ]
-    print("ERRORS", kind, errors, [round(l["loss"],3) for l in history(tmp_path/"run")[::20]])
-    assert errors[0] < 0.3 and errors[1] > 0.7
+    picture = study.latent_of(untrained.vae)
+    assert relative_error(study.drawn_by(case.load(tmp_path / "run/model"), prompt), picture) < 0.3
+    assert relative_error(study.drawn_by(untrained, prompt), picture) > 0.6
 
 
 @every_kind

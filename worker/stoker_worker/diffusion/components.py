@@ -8,9 +8,9 @@ import torch
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.families import Family, TextEncoder, TextSlot, all_families, family_of
-from stoker_worker.weights import Config, quantisation
+from stoker_worker.weights import Config
 from stoker_worker.weights.hub import Hub
-from stoker_worker.weights.loading import load_tokenizer
+from stoker_worker.weights.loading import load_tokenizer, require_unquantised
 from stoker_worker.weights.location import ModelSource
 from stoker_worker.weights.network import Network
 
@@ -98,7 +98,8 @@ def locate_components(spec: EncoderSpec, hub: Hub) -> Components:
         message = f"{family.name} has one text encoder, so remove model.textEncoder2."
         raise BadInput("ModelInvalid", message)
     for each in text:
-        refuse_quantised(each.network.source, each.network.config)
+        if not each.network.source.is_file:
+            require_unquantised(each.network.source)
     conditioning = _conditioning(spec, family, pipeline)
     takes_channels = conditioning != "none" and not family.keeps_first_frame
     vision = finder.find("imageEncoder", "image_encoder") if takes_channels else None
@@ -127,11 +128,6 @@ def read_index(pipeline: ModelSource) -> Config:
 def numbered(field: str, at: int) -> str:
     """textEncoder, textEncoder2 and so on."""
     return f"{field}{at + 1}" if at else field
-
-
-def refuse_quantised(source: ModelSource, config: Config) -> None:
-    if scheme := config.get("quantization_config"):
-        raise quantisation.refusal(source.name, scheme.get("quant_method", "bitsandbytes"))
 
 
 def pinned(spec: EncoderSpec, hub: Hub) -> EncoderSpec:

@@ -9,7 +9,7 @@ import torch
 
 from stoker_api.protocol import BadInput
 from stoker_worker.weights import Config, Tensors
-from stoker_worker.weights.conversion import converted
+from stoker_worker.weights.conversion import converted, diffusers_converter, renamed
 from stoker_worker.weights.loading import read_tensors
 from stoker_worker.weights.location import ModelSource
 from stoker_worker.weights.quantisation import separate_scales
@@ -30,8 +30,9 @@ _INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")
 
 
 class DenoiserFile:
-    def __init__(self, source: ModelSource) -> None:
-        self._name = source.name
+    def __init__(self, source: ModelSource, names: dict[str, str]) -> None:
+        """`names` are patterns to replace, after diffusers' converter has run."""
+        self._name, self._names = source.name, names
         files = map(read_tensors, source.fetch_weight_files())
         self.tensors = {name: tensor for file in files for name, tensor in file.items()}
         if mark := next((mark for mark in _EDM_MARKS if mark in self.tensors), None):
@@ -73,28 +74,24 @@ class DenoiserFile:
         )
 
     def _renamed(self, tensors: Tensors, model: Any, config: Config) -> Tensors:
-        # `from_single_file` would do this, but it lets tensors go missing or unused.
-        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-
-        class_name = type(model).__name__
-        layout = SINGLE_FILE_LOADABLE_CLASSES.get(class_name)
-        names = model.state_dict().keys()
-        # The model may only be a guess, with other numbers of blocks than the file has.
-        if layout is None or _kinds(tensors) >= _kinds(names) or _kinds(tensors) <= _kinds(names):
+        class_name, ours, theirs = type(model).__name__, _kinds(model.state_dict()), _kinds(tensors)
+        # The model may only be a guess, with more or fewer layers than the file has.
+        if theirs >= ours or theirs <= ours:
             return tensors
 
         def convert(tensors: Tensors) -> Tensors:
             # A U-Net's converter wants the prefix. Some of the others cannot take it off.
             prefix = _PREFIX * class_name.startswith("UNet")
             prefixed = {prefix + key: tensor for key, tensor in tensors.items()}
-            return layout["checkpoint_mapping_fn"](checkpoint=prefixed, config=config)
+            return diffusers_converter(class_name)(checkpoint=prefixed, config=config)
 
         try:
-            return converted(tensors, convert)
+            return renamed(converted(tensors, convert), self._names)
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             message = f"{self._name} is not a checkpoint of {class_name} ({error!r})."
             raise BadInput("ModelInvalid", message) from error
 
 
 def _kinds(names: Iterable[str]) -> set[str]:
+    """The names without their numbers."""
     return {re.sub(r"\d+", "", name) for name in names}

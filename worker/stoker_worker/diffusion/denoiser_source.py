@@ -10,13 +10,17 @@ import torch
 from accelerate import init_empty_weights
 
 from stoker_api.protocol import BadInput
-from stoker_worker.diffusion.components import refuse_quantised
 from stoker_worker.diffusion.denoiser_file import DenoiserFile
 from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.diffusion.objective import require_arguments
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.hub import Hub
-from stoker_worker.weights.loading import first_few, load_pretrained, load_tensors
+from stoker_worker.weights.loading import (
+    first_few,
+    load_pretrained,
+    load_tensors,
+    require_unquantised,
+)
 from stoker_worker.weights.location import ModelSource
 
 
@@ -34,7 +38,9 @@ class DenoiserSource:
         if self.weights is None:
             return None
         is_original = self._stated.get("_class_name") in self._family.original_classes
-        return DenoiserFile(self.weights) if self.weights.is_file or is_original else None
+        if self.weights.is_file or is_original:
+            return DenoiserFile(self.weights, self._family.file_names)
+        return None
 
     @cached_property
     def config(self) -> Config:
@@ -44,7 +50,7 @@ class DenoiserSource:
             return self._config_of(self.file)
         if self.weights is None:
             return self._completed(self._encoder.input_config(self._chosen))
-        refuse_quantised(self.weights, self._stated)
+        require_unquantised(self.weights)
         family, found = self._family, self._stated.get("_class_name")
         if found and found not in (family.denoiser_class, *family.former_classes):
             raise BadInput(
@@ -108,7 +114,8 @@ class DenoiserSource:
     def _config_of(self, file: DenoiserFile) -> Config:
         """The first candidate that the file's tensors fit, name for name and shape for shape."""
         known = list(self._known_configs())
-        for like in [*known, *([] if self._chosen else self._family.published.values())]:
+        guesses = self._family.is_known_by_shapes and not self._chosen
+        for like in [*known, *(self._family.published.values() if guesses else ())]:
             try:
                 model = self.build_empty(config := self._completed(like))
                 shapes = file.shapes_for(model, config)
@@ -123,9 +130,8 @@ class DenoiserSource:
             return self._completed(known[0])
         raise BadInput(
             "ModelIncomplete",
-            f"{self.name} is none of the published {self._family.name} models "
-            f"({', '.join(self._family.published)}), and has no config. Check that it is of this "
-            "family. If it is, give it as diffusion.config.",
+            f"{self.name} has no config, and its shapes do not show it to be one of the published "
+            f"{self._family.name} models. If it is of this family, give it as diffusion.config.",
         )
 
     def _known_configs(self) -> Iterator[Config]:

@@ -26,6 +26,7 @@ class PixArt(Family):
     guidance = 4.5
     blocks = ("BasicTransformerBlock",)
     lora_loader = "FluxLoraLoaderMixin"  # it has none, and this one reads plain and peft keys
+    is_known_by_shapes = False  # models for other resolutions have the same
     former_classes = ("Transformer2DModel",)
     unused_tensors = r"caption_projection\.y_embedding"
 

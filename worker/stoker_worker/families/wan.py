@@ -65,6 +65,7 @@ class Wan(Family):
     lora_loader = "WanLoraLoaderMixin"
     lora_targets = (*Family.lora_targets, "ffn.net.0.proj", "ffn.net.2")
     original_classes = ("WanModel",)
+    file_names = {r"img_emb\.emb_pos": "condition_embedder.image_embedder.pos_embed"}
     unused_tensors = r".*norm_added_q"
     expert_folders = {
         "high": ("transformer", "high_noise_model"),

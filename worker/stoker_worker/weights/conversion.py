@@ -40,7 +40,8 @@ def diffusers_converter(class_name: str) -> Callable[..., Tensors]:
     """
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-    return SINGLE_FILE_LOADABLE_CLASSES[class_name]["checkpoint_mapping_fn"]
+    layout = SINGLE_FILE_LOADABLE_CLASSES.get(class_name, {})
+    return layout.get("checkpoint_mapping_fn", lambda checkpoint, **_: checkpoint)
 
 
 class _Uses(TorchFunctionMode):

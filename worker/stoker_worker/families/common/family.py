@@ -57,8 +57,11 @@ class Family(ABC):
     lora_targets: ClassVar[tuple[str, ...] | str] = ("to_q", "to_k", "to_v", "to_out.0")
 
     # Other ways in which its denoiser is published.
+    is_known_by_shapes: ClassVar[bool] = True  # a file's shapes tell which of `published` it is
     former_classes: ClassVar[tuple[str, ...]] = ()  # in the config of a folder that loads as it is
     original_classes: ClassVar[tuple[str, ...]] = ()  # of a folder with a single file's names
+    # Replacements in a single file's names, for what diffusers' converter passes over.
+    file_names: ClassVar[dict[str, str]] = {}
     unused_tensors: ClassVar[str | None] = None  # matches the names of those that nothing reads
 
     # For a model with a denoiser for each part of the noise levels.

@@ -347,6 +347,17 @@ spec:
                       maxLength: 4096
                       minLength: 1
                       type: string
+                  references:
+                    items:
+                      maxLength: 4096
+                      minLength: 1
+                      type: string
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                    description: 'For editing models: a template for each picture that the model is given,
+                      such as "before/{name}". Each keeps a shape of its own. A blank cell of a table
+                      leaves that one out.'
                   caption:
                     description: Where each sample's caption comes from.
                     properties:
@@ -409,6 +420,10 @@ spec:
                   rule: '!has(self.file) || has(self.metadata)'
                 - message: streams needs a metadata table, or include to select one file of each sample
                   rule: '!has(self.streams) || has(self.metadata) || has(self.include)'
+                - message: set references or streams, not both
+                  rule: '!has(self.references) || !has(self.streams)'
+                - message: references needs a metadata table, or include to select each sample's target
+                  rule: '!has(self.references) || has(self.metadata) || has(self.include)'
                 - message: caption.column needs a metadata table
                   rule: '!has(self.caption) || !has(self.caption.column) || has(self.metadata)'
                 - message: caption.key goes only with caption.file
@@ -432,26 +447,22 @@ spec:
                     description: The branch, tag or commit of `path` on the hub. Defaults to main as the
                       job starts.
                   family:
-                    enum:
-                    - wan
-                    - pixart
-                    - sd
-                    - sdxl
-                    - flux
+                    maxLength: 253
+                    minLength: 1
                     type: string
-                    description: The kind of model that the dataset will train. Needed without `path`.
+                    description: The kind of model that the dataset will train, as the page on models
+                      names it. Needed without `path`.
                   vae:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'The VAE: a diffusers model, a pipeline that holds one, or a file such
-                      as Wan2.1_VAE.pth.'
+                    description: 'The VAE: a diffusers model, a pipeline that holds one, or a single file.'
                   textEncoder:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'The text encoder: umT5 for wan (also as Wan''s .pth file), T5 for pixart,
-                      else CLIP.'
+                    description: 'The text encoder: a transformers model, a pipeline that holds one, or
+                      a single file.'
                   tokenizer:
                     maxLength: 4096
                     minLength: 1
@@ -461,7 +472,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'The second text encoder: the larger CLIP for sdxl, T5 for flux.'
+                    description: The second text encoder, for a family that has two.
                   tokenizer2:
                     maxLength: 4096
                     minLength: 1
@@ -472,22 +483,21 @@ spec:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'For wan with `conditioning`: the CLIP vision model whose features are
-                      stored.'
+                    description: 'With `conditioning`: the CLIP vision model, if the model takes its features.'
                   conditioning:
                     enum:
                     - none
                     - firstFrame
                     - firstAndLastFrame
                     type: string
-                    description: 'For Wan''s I2V and Fun-InP models: the frames that the model is given.
-                      Defaults to what the pipeline at `path` takes, and to none without it.'
+                    description: 'For image-to-video models: the frames that the model is given. Defaults
+                      to what the pipeline at `path` takes, and to none without it.'
                   maxTokens:
-                    maximum: 512
+                    maximum: 8192
                     minimum: 2
                     type: integer
-                    description: Where T5 cuts a caption. Defaults to 512 for wan and flux, 120 for PixArt-alpha
-                      and 300 for other pixart models. CLIP always cuts at its own limit.
+                    description: Where a caption is cut. Defaults to where the family's pipeline cuts
+                      it. CLIP always cuts at its own limit.
                   precision:
                     default: auto
                     description: The arithmetic. auto is bf16 on GPUs that have it, and fp32 elsewhere.
@@ -502,13 +512,6 @@ spec:
                 x-kubernetes-validations:
                 - message: set path to a diffusers pipeline, or set family, vae and textEncoder
                   rule: has(self.path) || (has(self.family) && has(self.vae) && has(self.textEncoder))
-                - message: 'sdxl and flux have two text encoders: set textEncoder2'
-                  rule: has(self.path) || !has(self.family) || !(self.family in ['sdxl', 'flux']) || has(self.textEncoder2)
-                - message: textEncoder2 is only for sdxl and flux
-                  rule: '!has(self.textEncoder2) || !has(self.family) || self.family in [''sdxl'', ''flux'']'
-                - message: conditioning is only for wan
-                  rule: '!has(self.conditioning) || self.conditioning == ''none'' || !has(self.family)
-                    || self.family == ''wan'''
                 - message: revision needs path
                   rule: '!has(self.revision) || has(self.path)'
                 - message: cannot be changed, since it defines the job's result
@@ -530,14 +533,14 @@ spec:
                     maximum: 8192
                     minimum: 8
                     type: integer
-                    description: 'Aspect buckets of about this many pixels squared. Without any size:
-                      512 for sd, 624 for wan and 1024 for the other families.'
+                    description: Aspect buckets of about this many pixels squared. Without any size, the
+                      model's own.
                   multipleOf:
                     maximum: 512
                     minimum: 8
                     type: integer
-                    description: A bucket's sides are multiples of this. Defaults to 32 for wan and 64
-                      for the others.
+                    description: A bucket's sides are multiples of this. Defaults to 32 for video and
+                      64 for photos.
                   fit:
                     default: crop
                     description: 'How a picture of another shape is fitted: cropped at its centre, or
@@ -615,8 +618,8 @@ spec:
                     pattern: ^source$
                     x-kubernetes-preserve-unknown-fields: true
                     description: A rate to resample to, by timestamp, or `source` to take the frames as
-                      they come. By default a video that is faster than the model (16 for wan) is resampled
-                      to the model's rate.
+                      they come. By default a video that is faster than the model is resampled to the
+                      model's rate.
                     minimum: 0
                   window:
                     default: head
@@ -673,10 +676,12 @@ spec:
                     minLength: 1
                     type: string
                   dtype:
-                    default: float32
-                    description: The stored tensors' type. The others halve the size, but FastVideo reads
-                      only float32.
+                    default: auto
+                    description: 'The stored tensors'' type. auto loses nothing: latents are float32,
+                      and text embeddings keep the type that made them, except where FastVideo, which
+                      reads only float32, may be the reader.'
                     enum:
+                    - auto
                     - float32
                     - bfloat16
                     - float16
@@ -730,6 +735,9 @@ spec:
             - model
             - output
             type: object
+            x-kubernetes-validations:
+            - message: size.crops and size.flip would move a target away from its source.references
+              rule: '!has(self.source.references) || (self.size.crops == 1 && !self.size.flip)'
           status:
             description: The state of the job, written by the operator.
             properties:

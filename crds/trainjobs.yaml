@@ -432,6 +432,14 @@ spec:
                     type: string
                     description: The branch, tag or commit of `model` on the hub. Defaults to main as
                       the job starts.
+                  expert:
+                    enum:
+                    - both
+                    - high
+                    - low
+                    type: string
+                    description: 'For a model with one denoiser for high noise levels and one for low:
+                      which to train. Defaults to those that `model` names, so to both for a pipeline.'
                   config:
                     type: object
                     description: The denoiser's config, as in its config.json. Without `model` it is trained
@@ -468,8 +476,8 @@ spec:
                           maxLength: 253
                           minLength: 1
                           type: string
-                          description: 'For Wan''s I2V and Fun-InP models: the stream that the model is
-                            given, whole.'
+                          description: 'For image-to-video models: the stream that the model is given,
+                            whole.'
                         repeats:
                           default: 1
                           description: How many times an epoch trains each sample.
@@ -529,6 +537,12 @@ spec:
                         description: A LoRA to go on from, in any layout that diffusers reads. Its layers,
                           ranks and scales stand in place of the other fields.
                     type: object
+                  helperLora:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: A frozen LoRA that is on in training, and off in sampling and in the
+                      export. It lets a distilled model train without losing its distillation.
                   base:
                     description: Makes the frozen model smaller.
                     properties:
@@ -553,8 +567,7 @@ spec:
                     properties:
                       sampling:
                         default: auto
-                        description: auto is logitNormal for flow models (flux, wan), and uniform for
-                          the others.
+                        description: auto is logitNormal for flow models, and uniform for the others.
                         enum:
                         - auto
                         - uniform
@@ -574,9 +587,25 @@ spec:
                         exclusiveMinimum: true
                         type: number
                         description: "Moves a level s to shift \xD7 s / (1 + (shift - 1) \xD7 s). Defaults\
-                          \ to the scheduler's own shift, which for Flux grows with the picture."
+                          \ to the scheduler's own shift, which for some models grows with the picture."
+                        minimum: 0
+                      min:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: The least noise level that is trained, after the shift. 0 is a clean
+                          picture.
+                        maximum: 1
+                      max:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: The most noise that is trained, after the shift. 1 is pure noise.
                         minimum: 0
                     type: object
+                    x-kubernetes-validations:
+                    - message: min must be below max
+                      rule: '!has(self.min) || !has(self.max) || self.min < self.max'
                     default:
                       sampling: auto
                       logitMean: 0.0
@@ -594,7 +623,7 @@ spec:
                     minimum: 0
                   guidance:
                     default: 1.0
-                    description: 'For Flux models with a guidance input: its value in training.'
+                    description: 'For models with a guidance input: its value in training.'
                     minimum: 0
                     type: number
                   compile:
@@ -612,6 +641,8 @@ spec:
                   rule: has(self.model) || !has(self.lora)
                 - message: base is the frozen model under a lora
                   rule: has(self.lora) || !has(self.base)
+                - message: helperLora goes with a lora
+                  rule: has(self.lora) || !has(self.helperLora)
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
               custom:
@@ -922,14 +953,13 @@ spec:
                           maximum: 1025
                           minimum: 1
                           type: integer
-                          description: 'For wan: 1, 5, 9 and so on. Defaults to that of the datasets''
+                          description: 'For video: 1, 5, 9 and so on. Defaults to that of the datasets''
                             most common shape.'
                         fps:
-                          default: 16
-                          description: The frame rate of the saved video.
                           maximum: 240
                           minimum: 1
                           type: integer
+                          description: The frame rate of the video. Defaults to the model's own.
                         steps:
                           default: 25
                           description: The number of denoising steps.
@@ -950,13 +980,23 @@ spec:
                           maxLength: 4096
                           minLength: 1
                           type: string
-                          description: 'For Wan''s I2V and Fun-InP models: the first frame, or with `conditionStream`
+                          description: 'For image-to-video models: the first frame, or with `conditionStream`
                             the clip.'
                         lastImage:
                           maxLength: 4096
                           minLength: 1
                           type: string
                           description: 'For a model trained with firstAndLastFrame: the last frame.'
+                        references:
+                          items:
+                            maxLength: 4096
+                            minLength: 1
+                            type: string
+                          maxItems: 8
+                          minItems: 1
+                          type: array
+                          description: 'For editing models: the pictures that the model is given. Without
+                            `width` and `height`, the result has the shape of the first.'
                       required:
                       - text
                       type: object

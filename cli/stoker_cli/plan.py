@@ -25,27 +25,37 @@ def plan(
     ] = 1000,
     output: FormatOption = Format.TEXT,
 ) -> None:
-    """Show what an EncodeJob would do, without loading weights or writing anything."""
-    from stoker_api.jobs import EncodeJob
+    """Show what EncodeJobs would do and check TrainJobs' models. It loads and writes nothing."""
+    from stoker_api.jobs import EncodeJob, TrainJob
 
-    jobs = [job for job in load_or_exit(files, overrides) if isinstance(job, EncodeJob)]
-    if not jobs:
-        say("These manifests hold no EncodeJob.", err=True)
-        raise typer.Exit(1)
+    jobs = load_or_exit(files, overrides)
+    encode_jobs = {job.metadata.name: job.spec for job in jobs if isinstance(job, EncodeJob)}
     from stoker_worker.encode.plan.forecast import forecast
 
     with exiting_on_bad_input():
-        plans = [{"name": job.metadata.name} | forecast(job.spec, probe) for job in jobs]
+        plans = [
+            {"kind": "EncodeJob", "name": name} | forecast(spec, probe)
+            for name, spec in encode_jobs.items()
+        ]
+        for job in (job for job in jobs if isinstance(job, TrainJob)):
+            from stoker_worker.train.preflight import preflight  # it imports diffusers
+
+            plans.append(
+                {"kind": job.kind, "name": job.metadata.name} | preflight(job.spec, encode_jobs)
+            )
     if output is Format.JSON:
         typer.echo(json.dumps(plans, indent=2))
     else:
         for each in plans:
-            _say_plan(each)
+            (_say_encoding if each["kind"] == "EncodeJob" else _say_training)(each)
+            if each["refusal"]:
+                say()
+                say(f"The job would fail. {each['refusal']}")
     if any(each["refusal"] for each in plans):
         raise typer.Exit(1)
 
 
-def _say_plan(plan: dict[str, Any]) -> None:
+def _say_encoding(plan: dict[str, Any]) -> None:
     partly = plan["partlyReused"]
     say(f"EncodeJob {plan['name']}: {plan['samples']:,} samples")
     say(f"  {plan['encode']:>9,}  to encode" + (f" ({partly:,} keep latents)" if partly else ""))
@@ -61,6 +71,9 @@ def _say_plan(plan: dict[str, Any]) -> None:
     say(f"Output: about {rows_and_size(plan)}")
     if plan["estimated"]:
         say(f"Estimated from {plan['opened']:,} samples that were opened; --probe opens more.")
-    if plan["refusal"]:
-        say()
-        say(f"The job would fail. {plan['refusal']}")
+
+
+def _say_training(plan: dict[str, Any]) -> None:
+    say()
+    say(f"TrainJob {plan['name']}" + (f": trains {plan['model']}" if plan["model"] else ""))
+    say_list("Not checked", plan["unchecked"])

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from stoker_worker.families.registry import FAMILIES
 
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
 from stoker_worker.diffusion.objective import Objective
+from stoker_worker.families import all_families
 from stoker_worker.storage import open_store
 from stoker_worker.train.task import MicroBatch
 from stoker_worker.train.tasks.diffusion import data as data_module
@@ -42,7 +42,7 @@ def test_crops_and_flips_take_turns_and_tell_sdxl_where_they_lie(encoded, tmp_pa
     sample = task.data[0]
     assert sorted(sample.variant(epoch) for epoch in range(4)) == [0, 1, 2, 3]
     centre = next(epoch for epoch in range(4) if sample.variant(epoch) == 0)
-    assert task.load(MicroBatch((0,), centre))["sizes"].tolist() == [[32, 48, 0, 8, 32, 32]]
+    assert task.load(MicroBatch((0,), centre))[""]["sizes"].tolist() == [[32, 48, 0, 8, 32, 32]]
 
 
 def test_the_held_out_loss_has_fixed_noise_and_picks_the_model(encoded, tmp_path):
@@ -185,7 +185,9 @@ def test_noise_levels_are_ordered_in_range_and_finite(prediction, quantiles, shi
     fields = {"timesteps": {"shift": shift, "sampling": sampling}, "minSnrGamma": 5}
     spec = DiffusionSpec.model_validate({"model": "m", "datasets": [{"path": "d"}], **fields})
     scheduler = {"_class_name": "DPMSolverMultistepScheduler", "prediction_type": prediction}
-    objective = Objective(spec, FAMILIES["pixart"], scheduler | {"rescale_betas_zero_snr": True})
+    objective = Objective(
+        spec, all_families()["pixart"]({}, {}), scheduler | {"rescale_betas_zero_snr": True}
+    )
 
     low, high = (objective.noised(torch.ones(4, 2, 2), torch.ones(4, 2, 2), q) for q in quantiles)
 

@@ -1,9 +1,7 @@
 """What a job exports, loaded into stock pipelines, gives what the trainer itself sampled."""
 
-import av
 import diffusers
 import numpy as np
-import peft
 import pytest
 import torch
 from PIL import Image
@@ -12,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from stoker_api.protocol import BadInput
 from stoker_worker.diffusion import sampler
 from support.checks import relative_error
-from support.diffusion import FRAMES, HEIGHT, WIDTH, build_task, losses, sample_files, train
-from support.pipelines import KINDS, tiny_pipeline
+from support.diffusion import HEIGHT, WIDTH, build_task, losses, sample_files, train
+from support.pipelines import tiny_pipeline
 
 LORA = {"rank": 4, "alpha": 12}  # a scale of 3, which a careless reader would lose
 QUICKLY = {"steps": 2, "learningRate": 0.02}
@@ -28,53 +26,17 @@ def sampled(monkeypatch):
     return latents
 
 
-def prompt_for(data, folder, **fields):
-    frames = {"wan-i2v": {"image": 0}, "wan-flf": {"image": 0, "lastImage": -1}}.get(data.kind, {})
-    for field, frame in frames.items():
-        Image.fromarray(data.pixels[0][frame]).save(folder / f"{field}.png")
-    return PROMPT | {field: str(folder / f"{field}.png") for field in frames} | fields
-
-
 def stock_latent(pipeline, kind, prompt):
     pipeline.set_progress_bar_config(disable=True)
     options = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": prompt["steps"]}
-    channels = 16 if kind == "flux" or kind.startswith("wan") else 4
-    shape = [1, channels, *[2] * kind.startswith("wan"), HEIGHT // 8, WIDTH // 8]
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(prompt["seed"]))
-    if kind.startswith("wan"):
-        names = {"image": "image", "lastImage": "last_image"}
-        options |= {ours: Image.open(prompt[key]) for key, ours in names.items() if key in prompt}
-        options["num_frames"] = FRAMES
     if "negative" in prompt:
         options["negative_prompt"] = prompt["negative"]
     if kind == "pixart":
         options |= {"use_resolution_binning": False, "clean_caption": False}
-    if kind == "flux":
-        noise = pipeline._pack_latents(noise, *shape)
-    latent = pipeline(prompt=prompt["text"], latents=noise, output_type="latent", **options)[0]
-    return (pipeline._unpack_latents(latent, HEIGHT, WIDTH, 8) if kind == "flux" else latent)[0]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_exported_lora_reproduces_the_trainers_sample(kind, encoded, sampled, tmp_path):
-    data, output = encoded(kind), tmp_path / "run"
-    prompt = prompt_for(data, tmp_path, **{"negative": "fog"} if kind == "sd" else {})
-    train(data.spec(output, QUICKLY, {"prompts": [prompt]}, lora=LORA))
-    untrained = stock_latent(tiny_pipeline(kind), kind, prompt)
-
-    for layout in ["peft"] if kind == "pixart" else ["", "comfyui"]:
-        pipeline = tiny_pipeline(kind)
-        if layout == "peft":
-            peft.PeftModel.from_pretrained(pipeline.transformer, output / "model/peft")
-        else:
-            pipeline.load_lora_weights(str(output / "model" / layout))
-        assert relative_error(stock_latent(pipeline, kind, prompt), sampled[0]) < 1e-4
-    assert relative_error(untrained, sampled[0]) > 1e-2
-
-    (file,) = sample_files(output)
-    with av.open(str(file)) as container:
-        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-    assert np.shape(frames) == (FRAMES if kind.startswith("wan") else 1, HEIGHT, WIDTH, 3)
+    generator = torch.Generator().manual_seed(prompt["seed"])
+    return pipeline(prompt=prompt["text"], generator=generator, output_type="latent", **options)[0][
+        0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -144,15 +106,20 @@ def test_every_checkpoints_lora_outlives_it(encoded, tmp_path):
     assert len(list(tmp_path.glob("checkpoints/step-*"))) == 1
 
 
-@pytest.mark.parametrize("kind", ["sd", "sdxl", "flux", "wan"])
-def test_a_whole_model_is_exported_as_a_pipeline(kind, encoded, sampled, tmp_path):
+@pytest.mark.parametrize("named", ["pipeline", "parts"])
+def test_a_whole_model_is_exported_as_a_pipeline(named, encoded, sampled, tmp_path):
+    data, prompt, options = encoded("sdxl"), PROMPT | {"negative": "fog"}, {}
+    if named == "parts":
+        parts = dict.fromkeys(["vae", "textEncoder", "textEncoder2"], data.model)
+        dataset = data.encode_again(tmp_path / "dataset", parts | {"family": "sdxl"})
+        options = {"model": f"{data.model}/unet", "datasets": [{"path": dataset}]}
     training = {"steps": 2, "learningRate": 0.005, "emaDecay": 0.5}
-    train(encoded(kind).spec(tmp_path, training, {"prompts": [PROMPT]}))
+    train(data.spec(tmp_path / "run", training, {"prompts": [prompt]}, **options))
 
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "model")
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "run/model")
 
-    assert relative_error(stock_latent(pipeline, kind, PROMPT), sampled[0]) < 1e-4
-    assert relative_error(stock_latent(tiny_pipeline(kind), kind, PROMPT), sampled[0]) > 1e-2
+    assert relative_error(stock_latent(pipeline, "sdxl", prompt), sampled[0]) < 1e-4
+    assert relative_error(stock_latent(tiny_pipeline("sdxl"), "sdxl", prompt), sampled[0]) > 1e-2
 
 
 def test_a_model_from_scratch_learns_and_loads(encoded, sampled, tmp_path):

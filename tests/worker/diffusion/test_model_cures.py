@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 
-import diffusers
 import pytest
 import torch
 from huggingface_hub import constants
@@ -13,6 +12,7 @@ from stoker_api.protocol import BadInput
 from stoker_worker.train.task import MicroBatch
 from support.diffusion import FRAMES, HEIGHT, WIDTH, build_task
 from support.encoding import encode, job_spec, picture, write_video
+from support.originals import hugging_face_clip, open_clip, prefixed, tiny_clip
 from support.pipelines import (
     original_image_vae,
     original_unet,
@@ -108,21 +108,29 @@ def test_a_checkpoint_with_its_own_vae_encodes_the_dataset(encoded, tmp_path):
     assert_trains(data.spec(tmp_path, model=file, datasets=datasets(again)))
 
 
-def test_a_checkpoint_with_its_own_text_encoder_is_saved_as_a_pipeline(encoded, tmp_path):
-    data, tuned = encoded("sd"), tiny_pipeline("sd", seed=1)
-    text = {
-        f"cond_stage_model.transformer.text_model.{key.removeprefix('text_model.')}": tensor
-        for key, tensor in tuned.text_encoder.state_dict().items()
-    }
-    file = save_tensors(original_unet(tuned.unet) | text, tmp_path / "sd.safetensors")
-    refusal(data.spec(tmp_path, model=file), "from_single_file and save_pretrained")
+@pytest.mark.parametrize("kind", ["sd", "sdxl"])
+def test_a_checkpoint_with_tuned_text_encoders_encodes_the_dataset(kind, encoded, tmp_path):
+    data, unet = encoded(kind), tiny_pipeline(kind).unet
+    clip = hugging_face_clip(tiny_clip("CLIPTextModel"))
+    text, sizes = prefixed("cond_stage_model.transformer.", clip), {"cross_attention_dim": 128}
+    if kind == "sdxl":
+        large = tiny_clip("CLIPTextModelWithProjection", activation="gelu")
+        text = prefixed("conditioner.embedders.0.transformer.", clip)
+        text |= prefixed("conditioner.embedders.1.model.", open_clip(large))
+        pooled = 6 * 8 + large.config.projection_dim
+        sizes = {"cross_attention_dim": 256, "projection_class_embeddings_input_dim": pooled}
+    # Heads of CLIP's published width make its states wider than the tiny pipeline's.
+    unet = type(unet).from_config(unet.config, **sizes)
+    file = save_tensors(original_unet(unet) | text, tmp_path / "tuned.safetensors")
+    fields = dict.fromkeys(["textEncoder", "textEncoder2"][: 1 + (kind == "sdxl")], file)
+    dataset = datasets(data.encode_again(tmp_path / "again", {"path": data.model} | fields))
+    config = json.loads(unet.to_json_string())
+    assert_trains(data.spec(tmp_path, model=file, datasets=dataset, config=config))
 
-    # diffusers knows CLIP only at its published sizes, so the tiny one is handed to it.
-    parts = {"vae": tuned.vae, "text_encoder": tuned.text_encoder}
-    pipeline = type(tuned).from_single_file(file, config=data.model, local_files_only=True, **parts)
-    pipeline.save_pretrained(folder := str(tmp_path / "pipeline"))
-    again = data.encode_again(tmp_path / "again", folder)
-    assert_trains(data.spec(tmp_path, model=folder, datasets=datasets(again)))
+    key = next(key for key in text if key.endswith("token_embedding.weight"))
+    other = save_tensors(original_unet(unet) | text | {key: -text[key]}, tmp_path / "other.sft")
+    spec = data.spec(tmp_path, model=other, datasets=dataset, config=config)
+    refusal(spec, f"with model.textEncoder: {other}")
 
 
 @pytest.fixture
@@ -180,25 +188,6 @@ def test_no_encoding_helps_a_model_with_other_inputs(kind, channels, form, encod
 
     assert "Encode" not in message and "Train the model that it was made from" in message
     assert_trains(encoded(kind).spec(tmp_path))
-
-
-def test_wans_experts_encode_but_do_not_train(encoded, tmp_path):
-    data, experts = encoded("wan"), tmp_path / "experts"
-    parts = tiny_pipeline("wan").components | {"transformer_2": tiny_pipeline("wan", 1).transformer}
-    diffusers.WanPipeline(**parts, boundary_ratio=0.875).save_pretrained(experts)
-    dataset = datasets(data.encode_again(tmp_path / "dataset", str(experts)))
-    weights = experts / "transformer/diffusion_pytorch_model.safetensors"
-    (tmp_path / "link").symlink_to(experts / "transformer_2")
-    published = shutil.copy(weights, tmp_path / "wan2.2_t2v_high_noise_14B_fp16.safetensors")
-
-    for model in (experts, weights.parent, tmp_path / "link", weights, published):
-        message = refusal(data.spec(tmp_path, model=str(model), datasets=dataset), "two denoisers")
-        assert "folder" not in message and message.endswith("can train Wan2.1.")
-
-    assert_trains(data.spec(tmp_path, datasets=dataset))
-    index = json.loads((experts / "model_index.json").read_text())
-    (experts / "model_index.json").write_text(json.dumps(index | {"boundary_ratio": None}))
-    assert_trains(data.spec(tmp_path, model=str(weights.parent), datasets=dataset))
 
 
 def test_a_condition_is_as_long_as_its_sample(encoded, tmp_path):

@@ -49,7 +49,7 @@ def test_a_smaller_base(kind, base, tolerance, device, encoded, tmp_path):
     assert relative_error(found, expected) < (
         tolerance if device == "cpu" else max(tolerance, 0.05)
     )
-    blocks = placement.blocks_of(task.model)
+    blocks = task.blocks()
     linear = [m for block in blocks for m in block.modules() if isinstance(m, torch.nn.Linear)]
     frozen = [layer.weight for layer in linear if not layer.weight.requires_grad]
     assert {weight.is_meta for weight in frozen} == {base.get("offload", False)}
@@ -77,7 +77,7 @@ def test_compiled_blocks_that_keep_their_attention(kind, device, encoded, tmp_pa
     )
 
     with torch._dynamo.config.patch(suppress_errors=False, recompile_limit=8):
-        placement.arrange_passes(task.model, Recompute.ALL_BUT_ATTENTION, compiled=True)
+        placement.arrange_passes(task.denoisers, Recompute.ALL_BUT_ATTENTION, compiled=True)
         torch._dynamo.config.suppress_errors = False
         found = gradient(task, batches)
 
@@ -89,7 +89,7 @@ def test_one_sample_that_does_not_fit_turns_checkpointing_on(encoded, tmp_path, 
     expected = losses(train(data.spec(tmp_path / "roomy", {"steps": 2}, lora={})))
 
     def tight(task, batch):
-        if len(batch["noisy"]) > 1 or not task.model.gradient_checkpointing or hopeless:
+        if len(batch[""]["noisy"]) > 1 or not task.model.gradient_checkpointing or hopeless:
             raise torch.OutOfMemoryError
         return loss(task, batch)
 

@@ -62,7 +62,7 @@ def test_a_flux_file_is_scaled_before_its_layers_are_split(tmp_path):
     file = save_tensors(stored | {"stranger": torch.ones(1)}, tmp_path / "flux.safetensors")
     model = tiny_pipeline("flux").transformer
 
-    found = DenoiserFile(Hub().locate(file)).weights_for(model, model.config, torch.float32)
+    found = DenoiserFile(Hub().locate(file), {}).weights_for(model, model.config, torch.float32)
 
     expected = convert_flux_transformer_checkpoint_to_diffusers(true)
     torch.testing.assert_close(found, expected | {"stranger": torch.ones(1)}, rtol=0, atol=0)

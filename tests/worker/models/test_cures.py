@@ -57,7 +57,7 @@ def encode(fields, places):
         ({"path": "{root}/no-vae"}, "set model.vae", {"vae": "{pixart}"}),
         (APART, "set model.tokenizer", {"tokenizer": "{pixart}/tokenizer"}),
         (PIXART | {"family": "sd"}, "of the family pixart", {"family": "pixart"}),
-        (PIXART | {"conditioning": "firstFrame"}, "only for wan", {"conditioning": None}),
+        (PIXART | {"conditioning": "firstFrame"}, "takes only none", {"conditioning": None}),
         ({"path": "{root}/inpaint"}, "families are .*sd", {"path": "{sd}"}),
         (PIXART | {"textEncoder": "{sd}"}, "the part's path", {"textEncoder": "{pixart}"}),
         (PIXART | {"tokenizer": "{sd}"}, "Use its own tokenizer", {"tokenizer": "{pixart}"}),
@@ -65,11 +65,6 @@ def encode(fields, places):
             PIXART | {"tokenizer": "{pixart}/text_encoder"},
             "no tokenizer",
             {"tokenizer": "{pixart}"},
-        ),
-        (
-            {"path": "{sd}", "textEncoder": "{root}/clip.safetensors"},
-            "needs its folder",
-            {"textEncoder": "{sd}/text_encoder"},
         ),
         *(
             (

@@ -1,26 +1,17 @@
 """Refuses a dataset and a model that do not go together, before any training."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Row
 from stoker_worker.diffusion.given_frames import GIVEN_FRAMES
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.diffusion.training_set import Encoding, TrainingSet
-from stoker_worker.weights.sketches import sketch, sketches_agree
+from stoker_worker.weights.network import held_inside
 
 _PART_NAMES = {"vae": "VAE", "textEncoder": "text encoder", "textEncoder2": "second text encoder"}
-# Where a whole Stable Diffusion checkpoint keeps its own encoders.
-_INSIDE_CHECKPOINT = {
-    "first_stage_model.": "vae",
-    "cond_stage_model.transformer.": "textEncoder",
-    "conditioner.embedders.0.transformer.": "textEncoder",
-}
 _ENCODE_AGAIN = "Encode it again, with this model's pipeline as model.path."
-_SAVE_AS_PIPELINE = (
-    "Save the file as a pipeline, with diffusers' from_single_file and save_pretrained. Then "
-    "encode with that folder, and train it."
-)
 
 
 def require_compatible(base: StartingModel, sources: Sequence[Encoding]) -> None:
@@ -40,21 +31,19 @@ def is_conditioned(base: StartingModel) -> bool:
 
 
 def _require_same_encoders(base: StartingModel, source: Encoding) -> None:
-    described = source.model["parts"]
-
-    def refuse(field: str, ours: str, cure: str) -> BadInput:
-        theirs = f"with the {_PART_NAMES.get(field, field)} {described[field]['name']}"
-        return _mismatch(source, theirs, base, f"uses other weights, in {ours}", cure)
-
+    """A whole checkpoint's own encoders come before those of the dataset's pipeline."""
+    weights = base.denoiser.weights
     for field, part in base.encoder.components.by_field.items():
-        if not part.matches(described[field]):
-            raise refuse(field, part.source.name, _encode_with(f"{field}: {part.source.location}"))
-    tensors = base.denoiser.file.tensors if base.denoiser.file else {}
-    for prefix, field in _INSIDE_CHECKPOINT.items():
-        own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-        if own and not sketches_agree(sketch(own), described[field]["sketch"]):
-            cure = _encode_with(f"vae: {base.name}") if field == "vae" else _SAVE_AS_PIPELINE
-            raise refuse(field, f"its own {prefix}*", cure)
+        if weights and held_inside(part.class_name, weights):
+            part = replace(part, source=weights)
+        if not source.is_encoded_by(field, part):
+            theirs = (
+                f"with the {_PART_NAMES.get(field, field)} {source.model['parts'][field]['name']}"
+            )
+            ours = f"uses other weights, in {part.source.name}"
+            raise _mismatch(
+                source, theirs, base, ours, _encode_with(f"{field}: {part.source.location}")
+            )
 
 
 def _require_conditioning(base: StartingModel, source: Encoding) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
@@ -23,7 +23,6 @@ from stoker_worker.runtime.device import compute_dtype, true_fp32
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import load_tokenizer
-from stoker_worker.weights.network import Network
 
 # Raise these when the same weights would give other numbers: every dataset is then encoded again.
 PIXEL_VERSION = 1
@@ -103,8 +102,8 @@ class Encoder:
         """The entries of a denoiser's config that these encoders decide."""
         return self.family.input_config(self.geometry.channels, self._text_shapes(1), chosen)
 
-    def describe(self, part: Callable[[Network], Config] = Network.describe) -> dict[str, Any]:
-        """For the dataset's descriptor. Describing a part reads a few values from its weights."""
+    def describe(self, *, without_weights: bool = False) -> dict[str, Any]:
+        """For the dataset's descriptor. It reads a few values from each weight file."""
         parts = {**self.components.by_field, "imageEncoder": self.components.image_encoder}
         return {
             "family": self.family.name,
@@ -113,7 +112,11 @@ class Encoder:
             "normalisation": asdict(self.normalisation),
             "conditioning": self.components.conditioning,
             "maxTokens": self.components.max_tokens,
-            "parts": {field: part(each) for field, each in parts.items() if each},
+            "parts": {
+                field: {"name": each.source.name} if without_weights else each.describe()
+                for field, each in parts.items()
+                if each
+            },
         }
 
     def pixel_shapes(self, frames: int, height: int, width: int) -> dict[str, tuple[int, ...]]:

@@ -10,6 +10,7 @@ from stoker_api import diffusion as api
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Dataset
 from stoker_worker.dataset.descriptor import DESCRIPTOR, read_descriptor
+from stoker_worker.weights.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +20,23 @@ _CHANGE_CHECK_SECONDS = 10
 class Encoding:
     """What an entry of `diffusion.datasets` was encoded with, or will be."""
 
-    def __init__(self, spec: api.Dataset, name: str, model: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        spec: api.Dataset,
+        name: str,
+        model: dict[str, Any],
+        networks: dict[str, Network] | None = None,
+    ) -> None:
+        """One that is yet to be encoded gives its `networks`, since `model` has no sketches."""
         self.spec, self.name = spec, name
         self.model = model  # `Encoder.describe()`
+        self._networks = networks or {}
+
+    def is_encoded_by(self, field: str, network: Network) -> bool:
+        """Whether the part that a manifest's field names has these weights."""
+        if own := self._networks.get(field):
+            return own.digest == network.digest or network.matches(own.describe())
+        return network.matches(self.model["parts"][field])
 
     @property
     def is_paired(self) -> bool:

@@ -130,11 +130,9 @@ class Task(ABC):
         loss.backward()
         return loss.detach()
 
+    @abstractmethod
     def blocks(self) -> list[nn.Module]:
         """The modules that FSDP2 gathers one at a time."""
-        declared = getattr(self.model, "_repeated_blocks", None)
-        names = declared or getattr(self.model, "_no_split_modules", None) or ()
-        return [module for module in self.model.modules() if type(module).__name__ in names]
 
     def evaluate(self, step: int, budget: int) -> Scores | Future[Scores]:
         """Runs on every rank, in evaluation mode, without gradients or autocast, on the averaged

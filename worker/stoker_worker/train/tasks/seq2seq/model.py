@@ -12,7 +12,12 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM
 from stoker_api.protocol import BadInput
 from stoker_api.seq2seq import Seq2Seq
 from stoker_worker.weights import Config
-from stoker_worker.weights.loading import load_pretrained, load_tokenizer, read_tensors
+from stoker_worker.weights.loading import (
+    load_pretrained,
+    load_tokenizer,
+    read_tensors,
+    require_unquantised,
+)
 from stoker_worker.weights.location import ModelSource
 from stoker_worker.weights.lora import adapter_weights, add_lora, linear_layer_names
 
@@ -43,6 +48,13 @@ class Pretrained:
             )
         default = min(positions or _DEFAULT_LENGTH_LIMIT, _DEFAULT_LENGTH_LIMIT)
         return wanted[0] or default, wanted[1] or default
+
+    def check(self) -> str:
+        """What would be trained. It loads no weights, and refuses what the job would."""
+        require_unquantised(self._source)
+        source, target = self.length_limits
+        trained = "a LoRA of" if self._spec.lora else "all of"
+        return f"{trained} a {self._config.model_type} model, on up to {source} and {target} tokens"
 
     def for_training(self, sharded: bool) -> Any:
         model = self._load(**self._dropout_settings(sharded))

@@ -1,4 +1,4 @@
-"""Each family's cached tensors, beside those that its diffusers pipeline computes."""
+"""The tensors that are cached for pixels, beside those that a diffusers pipeline computes."""
 
 import pytest
 import torch
@@ -6,45 +6,14 @@ from PIL import Image
 
 from stoker_api.encoder import EncoderSpec
 from stoker_worker.diffusion.encoder import Encoder
-from stoker_worker.families import wan
 from stoker_worker.weights.hub import Hub
 from support.checks import relative_error
-from support.pipelines import FAMILIES, pictures, save_pipeline, tiny_pipeline
-
-CAPTIONS = ["A Lighthouse at dusk ", "", "cafÃ©  &amp;amp;\ttea", "long " * 200]
+from support.pipelines import pictures, save_pipeline, tiny_pipeline
 
 
 def encoder_of(kind, folder, device="cpu", **fields):
     spec = EncoderSpec(path=save_pipeline(kind, folder), **fields)
     return Encoder(spec, Hub(), torch.device(device))
-
-
-def pipeline_text(family, pipeline, caption):
-    if family == "wan":
-        padded, _ = pipeline.encode_prompt(caption, None, False, max_sequence_length=512)
-        return {"text_embedding": padded[0, : int(padded[0].any(dim=1).sum())]}
-    if family == "pixart":
-        padded, mask, *_ = pipeline.encode_prompt(caption, False)
-        return {"text_embedding": padded[0, mask[0].bool()]}
-    if family == "sd":
-        return {"text_embedding": pipeline.encode_prompt(caption, "cpu", 1, False)[0][0]}
-    if family == "sdxl":
-        states, _, pooled, _ = pipeline.encode_prompt(caption, do_classifier_free_guidance=False)
-    else:
-        states, pooled, _ = pipeline.encode_prompt(caption)
-    return {"text_embedding": states[0], "pooled_embedding": pooled[0]}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
-def test_captions_match_the_pipeline(family, tmp_path):
-    encoder, pipeline = encoder_of(family, tmp_path), tiny_pipeline(family)
-
-    for caption, found in zip(CAPTIONS, encoder.encode_captions(CAPTIONS), strict=True):
-        expected = pipeline_text(family, pipeline, caption)
-        assert set(found) == set(expected) == set(encoder.text_tensors)
-        assert all(relative_error(found[name], expected[name]) < 1e-5 for name in expected)
-    assert encoder.text_floats(CAPTIONS[-1]) >= found["text_embedding"].numel() / 3
 
 
 @pytest.mark.parametrize("family", ["sd", "flux"])
@@ -86,7 +55,7 @@ def test_wan_conditioning_matches_the_pipeline(kind, conditioning, tmp_path):
     _, condition = pipeline.prepare_latents(clip[:, :, 0], 1, 16, 32, 48, 9, last_image=last)
     assert relative_error(found["first_frame_latent"], condition[0, 4:]) < 1e-4
     assert torch.equal(
-        wan.with_mask(found["first_frame_latent"], conditioning)[:4], condition[0, :4]
+        encoder.family.condition(found["first_frame_latent"], conditioning)[:4], condition[0, :4]
     )
     given = [frames[0], frames[-1]] if kind == "wan-flf" else frames[0]
     assert relative_error(found["clip_feature"], pipeline.encode_image(given).flatten(0, 1)) < 1e-5
@@ -106,6 +75,7 @@ def test_half_precision_is_close_and_fp32_on_request_is_exact(kind, device, tmp_
 
     expected, rounded, again = encode(exact), encode(half), encode(half, fp32=True)
     for name, tensor in expected.items():
-        assert (rounded[name].dtype, rounded[name].device.type) == (torch.float32, device)
+        made = torch.bfloat16 if name.endswith("embedding") else torch.float32
+        assert (rounded[name].dtype, rounded[name].device.type) == (made, device)
         assert 1e-4 < relative_error(rounded[name], tensor) < 0.1
         assert relative_error(again[name], tensor) < 1e-4

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.protocol import BadInput
+from stoker_worker.diffusion import training_set
 from stoker_worker.diffusion.objective import Objective
 from stoker_worker.families import all_families
 from stoker_worker.storage import open_store
@@ -74,7 +75,7 @@ def test_a_dataset_streams_from_s3(encoded, s3, tmp_path, monkeypatch):
 def test_a_dataset_that_changes_is_noticed(tmp_path, monkeypatch, caplog):
     data = Encoded("pixart", tmp_path)
     monkeypatch.setattr(data_module, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(data_module, "_CHANGE_CHECK_SECONDS", 0)
+    monkeypatch.setattr(training_set, "_CHANGE_CHECK_SECONDS", 0)
     train(data.spec(tmp_path / "run", lora={}))
     running = build_task(data.spec(tmp_path / "run", lora={}))
 
@@ -129,7 +130,7 @@ def test_a_checkpoint_with_a_text_encoder_of_its_own_is_refused(encoded, tmp_pat
     text = load_file(f"{other}/text_encoder/model.safetensors")
     own = {f"cond_stage_model.transformer.{key}": tensor for key, tensor in text.items()}
     save_file(unet | own, tmp_path / "tuned.safetensors")
-    with pytest.raises(BadInput, match=r"text encoder .* its own cond_stage_model"):
+    with pytest.raises(BadInput, match=r"text encoder .* uses other weights, in .*tuned"):
         build_task(data.spec(tmp_path / "run", model=str(tmp_path / "tuned.safetensors")))
 
 
@@ -189,7 +190,9 @@ def test_noise_levels_are_ordered_in_range_and_finite(prediction, quantiles, shi
         spec, all_families()["pixart"]({}, {}), scheduler | {"rescale_betas_zero_snr": True}
     )
 
-    low, high = (objective.noised(torch.ones(4, 2, 2), torch.ones(4, 2, 2), q) for q in quantiles)
+    low, high = (
+        objective.noised(torch.ones(4, 2, 2), torch.ones(4, 2, 2), q, (0, 1)) for q in quantiles
+    )
 
     assert 0 <= low.timestep <= high.timestep + 1e-9 <= 1000 + 1e-9
     assert all(0 <= each.weight <= 5 and each.noisy.isfinite().all() for each in (low, high))

@@ -52,7 +52,7 @@ def test_a_range_cuts_the_distribution_and_keeps_its_shape(sampling, mean, shift
     if sampling == "logitNormal":
         draws = (torch.special.ndtri(draws) + mean).sigmoid()
     draws = shift * draws / (1 + (shift - 1) * draws)
-    kept = draws[(draws >= low) & (draws <= low + width)]
+    kept = draws[(draws >= low) & (draws <= low + width)].tolist()
     assert found == pytest.approx(
         [kept[math.floor(q * len(kept))] for q in (0.1, 0.5, 0.9)], abs=2e-3
     )

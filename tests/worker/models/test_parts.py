@@ -312,7 +312,7 @@ def test_original_files_load_strictly_and_run_no_code(tmp_path):
     [
         ({"path": "{wan}/vae"}, "not a diffusers pipeline"),
         ({"path": "{wan}", "family": "flux"}, "family wan, but model.family says flux"),
-        ({"path": "{flux}", "conditioning": "firstFrame"}, "only for wan"),
+        ({"path": "{flux}", "conditioning": "firstFrame"}, "takes only none"),
         ({"path": "{pixart}", "vae": "{wan}"}, "is a AutoencoderKLWan model"),
         ({"path": "{pixart}", "textEncoder": "{wan}"}, "is a umt5 model"),
         ({"path": "{pixart}", "tokenizer": "{flux}/tokenizer"}, "Use its own tokenizer"),

@@ -86,7 +86,10 @@ class Objective:
 
     def sampler(self, steps: int, shape: Sequence[int], device: torch.device) -> Any:
         """A fresh scheduler, set up as the family's pipeline would."""
-        scheduler = type(self.scheduler).from_config(self._config)
+        config = dict(self._config)
+        if steps == 1 and config.get("shift_terminal"):  # stretching one level divides by zero
+            config["shift_terminal"] = None
+        scheduler = type(self.scheduler).from_config(config)
         options: dict[str, Any] = {"num_inference_steps": steps}
         if self._config.get("use_dynamic_shifting"):
             options["mu"] = self._log_shift(shape, steps)
@@ -107,11 +110,11 @@ class Objective:
         def share_below(shifted: float) -> float:
             if not 0 < shifted < 1:
                 return shifted
-            level = _shifted(shifted, 1 / shift)
+            level = _inside(_shifted(shifted, 1 / shift))
             return logits.cdf(math.log(level / (1 - level))) if is_logit else level
 
         first, last = map(share_below, levels)
-        level = min(max(first + quantile * (last - first), 1e-7), 1 - 1e-7)
+        level = _inside(first + quantile * (last - first))
         if is_logit:
             level = 1 / (1 + math.exp(-min(max(logits.inv_cdf(level), -30), 30)))
         return min(max(_shifted(level, shift), levels[0]), levels[1])
@@ -126,6 +129,10 @@ class Objective:
     def _log_shift(self, shape: Sequence[int], steps: int | None) -> float:
         tokens = math.prod(shape[1:]) / self.family.patch**2
         return self.family.log_shift(self._config, tokens, steps)
+
+
+def _inside(share: float) -> float:
+    return min(max(share, 1e-7), 1 - 1e-7)
 
 
 def _shifted(level: float, shift: float) -> float:

@@ -1,4 +1,4 @@
-# A folder of clips with .txt captions, to a LoRA of Wan's text-to-video model.
+# A folder of clips with .txt captions, to a LoRA for each of Wan2.2's two experts (Apache-2.0).
 apiVersion: stoker.dev/v1alpha1
 kind: EncodeJob
 metadata:
@@ -12,8 +12,8 @@ spec:
   source:
     path: clips
   model:
-    path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
-  video: {frameBuckets: [33, 49, 81], fps: 16}
+    path: Wan-AI/Wan2.2-T2V-A14B-Diffusers
+  video: {frameBuckets: [33, 49, 81]}
   output:
     path: encoded/clips
 ---
@@ -28,13 +28,14 @@ spec:
     volumes:
       - {claimName: datasets, mountPath: /data}
   diffusion:
-    model: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+    model: Wan-AI/Wan2.2-T2V-A14B-Diffusers
     datasets:
       - encodeJob: clips
     lora: {rank: 32}
+    base: {precision: fp8}   # the two experts take 57 GB in bf16, and half of that in fp8
     captionDropout: 0.1
     validationFraction: 0.05
-  training: {globalBatchSize: 4, epochs: 20, learningRate: 1e-4, gradientCheckpointing: true}
+  training: {globalBatchSize: 4, epochs: 20, learningRate: 1e-4}
   evaluation:
     everyEpochs: 2
     prompts:

@@ -1,4 +1,4 @@
-# A folder of photos with .txt captions, to a Flux LoRA, on one 24 GB card.
+# A folder of photos with .txt captions, to a LoRA of FLUX.2 klein 4B (Apache-2.0).
 apiVersion: stoker.dev/v1alpha1
 kind: EncodeJob
 metadata:
@@ -9,13 +9,10 @@ spec:
     securityContext: {fsGroup: 1000}
     volumes:
       - {claimName: datasets, mountPath: /data}
-    env:
-      - name: HF_TOKEN
-        valueFrom: {secretKeyRef: {name: huggingface, key: token}}
   source:
     path: photos
   model:
-    path: black-forest-labs/FLUX.1-dev
+    path: black-forest-labs/FLUX.2-klein-base-4B
   size: {resolution: 1024}
   output:
     path: encoded/photos
@@ -30,15 +27,11 @@ spec:
     securityContext: {fsGroup: 1000}
     volumes:
       - {claimName: datasets, mountPath: /data}
-    env:
-      - name: HF_TOKEN
-        valueFrom: {secretKeyRef: {name: huggingface, key: token}}
   diffusion:
-    model: black-forest-labs/FLUX.1-dev
+    model: black-forest-labs/FLUX.2-klein-base-4B
     datasets:
       - encodeJob: photos
     lora: {rank: 16}
-    base: {precision: fp8}   # remove this on a card with 40 GB or more
   training: {globalBatchSize: 4, microBatchSize: 1, steps: 2000, learningRate: 1e-4, warmupSteps: 100}
   evaluation:
     everySteps: 250

@@ -16,6 +16,7 @@ from stoker_worker.weights.network import Network
 
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
 _PICTURE_SETTINGS = "preprocessor_config.json"
+_USUAL_TOKENS = 512  # a family whose pipeline cuts captions sooner can still take this many
 _PART_FIELDS = (
     "vae",
     "text_encoder",
@@ -100,6 +101,10 @@ def locate_components(spec: EncoderSpec, hub: Hub) -> Components:
     for each in text:
         if not each.network.source.is_file:
             require_unquantised(each.network.source)
+    most = max(_USUAL_TOKENS, family.max_tokens)
+    if (spec.max_tokens or 0) > most:
+        message = f"model.maxTokens is {spec.max_tokens}, but {family.name} takes at most {most}."
+        raise BadInput("ModelInvalid", message)
     conditioning = _conditioning(spec, family, pipeline)
     takes_channels = conditioning != "none" and not family.keeps_first_frame
     vision = finder.find("imageEncoder", "image_encoder") if takes_channels else None

@@ -111,7 +111,7 @@ class Wan(Family):
             hidden_states=noisy,
             timestep=timesteps,
             # Wan has no mask: it attends to zeros, up to a fixed length.
-            encoder_hidden_states=F.pad(text, (0, 0, 0, max(0, self.max_tokens - text.shape[1]))),
+            encoder_hidden_states=F.pad(text, (0, 0, 0, self.max_tokens - text.shape[1])),
             encoder_hidden_states_image=features,
             return_dict=False,
         )[0]

@@ -66,7 +66,7 @@ def main(options, folder):
         torch.cuda.set_per_process_memory_fraction(min(1.0, options.limit * 2**30 / total))
     peaks = {}
     with (
-        random_denoisers(),
+        random_denoisers(options.device),
         with_t5_xxl(options.layers),
         measuring(DiffusionTask, "__init__", "loading, with T5", peaks),
         measuring(Stepper, "run", "training", peaks),

@@ -77,7 +77,7 @@ class PlainLoop:
 
 
 def with_dense_gradient(module, inputs, output):
-    """Without it, cuDNN's attention crashes on Flux: see `placement.unify_gradient_layouts`."""
+    """Without it, cuDNN's attention crashes on Flux: see `dense_gradient.py`."""
     if output.requires_grad:
         output.register_hook(torch.Tensor.contiguous)
 

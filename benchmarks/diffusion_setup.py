@@ -9,7 +9,7 @@ import transformers
 import common  # noqa: F401  (it puts the tests' support on the path)
 from random_models import random_denoiser
 from stoker_worker.autoencoders.autoencoder import Autoencoder
-from stoker_worker.diffusion.starting_model import StartingModel
+from stoker_worker.diffusion.denoiser_source import DenoiserSource
 from support.encoding import encode, job_spec, picture, write_video
 from support.pipelines import tiny_pipeline
 
@@ -49,13 +49,13 @@ def architecture(family, layers=None):
     return config | {key: layers for key in config if layers and key.endswith("_layers")}
 
 
-def random_denoisers():
+def random_denoisers(device):
     """While this is in effect, a job's denoiser is made in place of being read."""
 
-    def load(base, dtype):
-        return random_denoiser(base.denoiser_class, base.config, dtype, base.encoder.device)
+    def load(source, dtype, hub):
+        return random_denoiser(source.model_class, source.config, dtype, torch.device(device))
 
-    return mock.patch.object(StartingModel, "load", load)
+    return mock.patch.object(DenoiserSource, "load", load)
 
 
 def save_encoders(family, folder, full_size_vae=False):

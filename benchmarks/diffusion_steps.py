@@ -76,7 +76,7 @@ def prepare_task(options, folder):
     if options.device == "cpu":
         tune_cpu()
     streamed = mock.patch.object(data, "_KEPT_BYTES", 0)  # as a large dataset is
-    with random_denoisers(), streamed:
+    with random_denoisers(options.device), streamed:
         return build_task(spec, options.device)
 
 
@@ -85,7 +85,7 @@ def peer_loops(task, options, folder):
     """Each loop's name, and a function that takes its next step."""
     work = {
         "family": options.family,
-        "class": task.base.denoiser_class.__name__,
+        "class": task.base.denoiser.model_class.__name__,
         "config": dict(task.base.config),
         "targets": list(task.base.family.lora_targets),
         "checkpointing": options.checkpointing,

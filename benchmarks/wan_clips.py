@@ -57,7 +57,7 @@ def run_stoker(work, source, arguments):
         "source": {"path": source},
         "model": {"path": "wan"},
         "size": {"width": width, "height": height, "fit": "stretch"},
-        "video": {"frames": frames},
+        "video": {"frames": frames, "fps": "source"},
         "output": {"path": "encoded"},
     }
     run = stoker_run("EncodeJob", spec, work)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from stoker_worker.autoencoders.fast import winograd
 
+_PART_ELEMENTS = 2**17  # a part of a picture that stays in a CPU's cache
+
 
 def add(x: Tensor, bias: Tensor, residual: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Overwrites `x`."""
@@ -33,7 +35,35 @@ def unmix_and_add(
 
 
 def group_norm(x: Tensor, norm: torch.nn.GroupNorm, bias: Tensor | None, silu: bool) -> Tensor:
-    """The norm of `x + bias`. With a bias, it overwrites `x`."""
-    shifted = x if bias is None else x.add_(bias)
-    result = norm(shifted.float().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    return (F.silu(result, inplace=True) if silu else result).to(x.dtype)
+    """The norm of `x + bias`.
+
+    With channels last, torch's own adds up a whole picture in one float32. On SDXL's weights that
+    puts a latent of 256 x 256 pixels off by 7e-4.
+    """
+    out, channels = torch.empty_like(x), x.shape[-1]
+    step = max(1, _PART_ELEMENTS // channels) if x.is_cpu else x[0].numel()
+    for picture, target in zip(x.flatten(1, 2), out.flatten(1, 2), strict=True):
+        parts = picture.split(step)
+        scale, offset = _group_affine(parts, norm, bias)
+        for part, place in zip(parts, target.split(step), strict=True):
+            result = torch.addcmul(offset, part, scale)
+            place.copy_(F.silu(result, inplace=True) if silu else result)
+    return out
+
+
+def _group_affine(
+    parts: Sequence[Tensor], norm: torch.nn.GroupNorm, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each channel's scale and offset. In float64, since the variance is a small difference."""
+
+    def over_group(values: Tensor) -> Tensor:
+        groups = values.view(norm.num_groups, -1)
+        return groups.mean(1, keepdim=True).expand_as(groups).flatten()
+
+    sums = [torch.stack([part.sum(0), part.square().sum(0)]) for part in map(Tensor.float, parts)]
+    means, squares = torch.stack(sums).double().sum(0) / sum(map(len, parts))
+    shift = torch.zeros_like(means) if bias is None else bias.double()
+    shift = shift - over_group(means + shift)
+    variance = over_group(squares + 2 * means * shift + shift.square()).clamp_min(0)
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return scale.float(), (norm.bias + shift * scale).float()

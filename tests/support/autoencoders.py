@@ -1,8 +1,13 @@
 """diffusers' VAEs with seeded weights. They are narrow and shallow, but have the published
 options, compression and latent channels. Keywords replace entries of a config."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import diffusers
 import torch
+
+from stoker_worker.autoencoders import autoencoder_of
 
 
 def seeded(model_class, **config):
@@ -83,3 +88,20 @@ def ltx2_vae(**config):
         "temporal_compression_ratio": 8,
     }
     return seeded(diffusers.AutoencoderKLLTX2Video, **options | config)
+
+
+def autoencoder_for(vae):
+    """Stoker's Autoencoder for a model in memory. It has no files to read statistics from."""
+    return autoencoder_of(SimpleNamespace(class_name=type(vae).__name__, config=vae.config))
+
+
+_KL_WIDTHS = {"block_out_channels": [128, 256, 512, 512], "norm_num_groups": 32}
+# Those with a fast path, with their encoders at the published width and depth.
+FULL_SIZE = {
+    "image": partial(kl_vae, **_KL_WIDTHS, layers_per_block=2),
+    "flux2": partial(flux2_vae, **_KL_WIDTHS, layers_per_block=2),
+    "qwen-image": partial(qwen_image_vae, base_dim=96, num_res_blocks=2),
+    "qwen-image-2.1": partial(qwen_image21_vae, base_dim=96, num_res_blocks=2),
+    "wan": partial(wan21_vae, base_dim=96, num_res_blocks=2),
+    "wan2.2": partial(wan22_vae, base_dim=160, num_res_blocks=2),
+}

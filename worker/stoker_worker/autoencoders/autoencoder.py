@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -44,7 +45,10 @@ class Autoencoder(ABC):
         """None if this class has no fast path."""
 
     def checked_encoder(self, vae: Any, dtype: torch.dtype) -> Encode:
-        """The fast path if it passes on these very weights, else the reference."""
+        """The fast path if it passes on these very weights, else the reference.
+
+        A VAE that overflows in fp16, as SDXL's does on any picture, is run in fp32 instead.
+        """
         try:
             if (fast := self.fast_encoder(vae, dtype)) is None:
                 return self.reference_encoder(vae, dtype)
@@ -54,9 +58,13 @@ class Autoencoder(ABC):
                 raise
             cause = f"cannot run: {failure!r}"
         else:
-            if error <= limit:
+            if error <= limit < math.inf:  # and false if either is NaN
                 log.info("The VAE's fast path is within %.1e of diffusers in fp32", error)
                 return fast
+            if dtype == torch.float16 and not math.isfinite(error):
+                log.warning("Encoding in fp32, since this VAE overflows in fp16")
+                del fast  # and its copy of the weights
+                return self.checked_encoder(vae, torch.float32)
             cause = f"is off by {error:.1e}, past {limit:.1e}"
         log.warning("Encoding with diffusers' VAE, since the fast path %s", cause)
         return self.reference_encoder(vae, dtype)
@@ -100,14 +108,22 @@ class Autoencoder(ABC):
         return vae.decode(latents).sample
 
     def _compare(self, fast: Encode, vae: Any, dtype: torch.dtype) -> tuple[float, float]:
-        """The fast path's error on a probe, and the most that it may be."""
-        probe = _probe(vae.device, self.temporal > 1)
-        exact = self.reference_encoder(vae, torch.float32)(probe)
+        """The fast path's error on the probes, and the most that it may be."""
+        # A single frame takes other layers than a clip does, so a video VAE is tried on both.
+        probes = [_probe(vae.device, is_video=False)]
+        if self.temporal > 1:
+            probes.append(_probe(vae.device, is_video=True))
+
+        def means(encode: Encode) -> list[torch.Tensor]:
+            # The log variance is far larger than the mean, and would hide the mean's error.
+            return [encode(probe)[:, : self.channels] for probe in probes]
+
+        exact = means(self.reference_encoder(vae, torch.float32))
 
         def error_of(encode: Encode) -> float:
-            # The log variance is far larger than the mean, and would hide the mean's error.
-            mean = slice(self.channels)
-            return float((encode(probe) - exact)[:, mean].norm() / exact[:, mean].norm())
+            pairs = zip(means(encode), exact, strict=True)
+            errors = [(found - right).norm() / right.norm() for found, right in pairs]
+            return float(torch.stack(errors).max())  # unlike Python's, torch's max keeps a NaN
 
         if dtype == torch.float32:
             return error_of(fast), FP32_TOLERANCE

@@ -5,11 +5,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from stoker_worker.autoencoders.autoencoder import Encode
 from stoker_worker.autoencoders.qwen_image import QwenImageAutoencoder
 
 
 class QwenImage21Autoencoder(QwenImageAutoencoder):
     class_name = "AutoencoderKLQwenImage21"
+
+    def fast_encoder(self, vae: Any, dtype: torch.dtype) -> Encode:
+        encode = super().fast_encoder(vae, dtype)
+        return lambda pixels: encode(_opaque(pixels))
 
     def reference_input(self, pixels: torch.Tensor) -> torch.Tensor:
         return super().reference_input(_opaque(pixels))

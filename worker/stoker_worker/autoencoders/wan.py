@@ -30,5 +30,4 @@ class WanAutoencoder(Autoencoder):
     def fast_encoder(self, vae: Any, dtype: torch.dtype) -> Encode:
         from stoker_worker.autoencoders.fast.wan import WanEncoder
 
-        encode_clip = WanEncoder(vae, dtype)
-        return lambda clips: torch.stack([encode_clip(clip) for clip in clips])
+        return WanEncoder(vae, dtype)

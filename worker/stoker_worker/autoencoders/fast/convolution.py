@@ -1,6 +1,7 @@
 """The 3 x 3 convolution of both encoders, on [frames, height, width, channels].
 
 A CPU takes Winograd's algorithm along the height, in bands of rows that stay in its cache.
+Photos have a faster way, in `tiles`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,19 +22,22 @@ class Conv:
     """Without bias, for pictures that are turned over."""
 
     def __init__(self, weight: Tensor, dtype: torch.dtype, stride: int = 1) -> None:
-        self._weight = _channels_last(weight.detach().flip(2, 3).to(dtype))
+        self.weight = _channels_last(weight.detach().flip(2, 3).to(dtype))
         self._stride, self.channels = stride, len(weight)
         on_cpu = weight.is_cpu and dtype == torch.float32
         self._by_rows = on_cpu and stride == 1 and weight.shape[1] >= 32
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.takes_bands(x):
-            return _conv2d(x, self._weight, self._stride, (1, 1))
+            return self.convolve_directly(x)
         out = x.new_empty(*x.shape[:3], self.channels)
         for frame, target in zip(x.split(1), out, strict=True):
             for rows, band in bands([frame]):
                 self.convolve_band(band[0], target[rows])
         return out
+
+    def convolve_directly(self, x: Tensor) -> Tensor:
+        return _conv2d(x, self.weight, self._stride, (1, 1))
 
     def takes_bands(self, x: Tensor) -> bool:
         _, height, width, _ = x.shape
@@ -47,7 +51,7 @@ class Conv:
 
     @cached_property
     def _row_kernels(self) -> list[Tensor]:
-        return [_channels_last(kernel.unsqueeze(2)) for kernel in winograd.mix_taps(self._weight)]
+        return [_channels_last(kernel.unsqueeze(2)) for kernel in winograd.mix_taps(self.weight)]
 
 
 def bands(parts: Sequence[Tensor]) -> Iterator[tuple[slice, Tensor]]:

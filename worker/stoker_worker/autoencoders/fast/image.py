@@ -1,4 +1,4 @@
-"""AutoencoderKL's encoder on diffusers' weights: the same function, channels last and fused."""
+"""The encoder of AutoencoderKL and of FLUX.2 on diffusers' weights, channels last and fused."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -16,6 +16,7 @@ from stoker_worker.autoencoders.fast.layers import (
     scale_pixels,
     turn_over,
 )
+from stoker_worker.autoencoders.fast.tiles import PhotoConv
 from stoker_worker.runtime.device import true_fp32
 
 Layer = Callable[[Tensor], Tensor]
@@ -70,7 +71,8 @@ class _Builder:
         self._ops, self._dtype = ops, dtype
 
     def conv(self, module: Any, stride: int = 1) -> Callable[..., Tensor]:
-        conv, bias = Conv(module.weight, self._dtype, stride), module.bias.detach().float()
+        weight, bias = module.weight, module.bias.detach().float()
+        conv = PhotoConv(weight, self._dtype) if stride == 1 else Conv(weight, self._dtype, stride)
         return lambda x, residual=None: self._ops.add(conv(x), bias, residual, self._dtype)
 
     def norm(self, module: Any, bias: Tensor | None = None, silu: bool = True) -> Layer:
@@ -82,7 +84,7 @@ class _Builder:
         return Linear(module.weight, module.bias, self._dtype)
 
     def residual(self, block: Any) -> Layer:
-        norm1, conv1 = self.norm(block.norm1), Conv(block.conv1.weight, self._dtype)
+        norm1, conv1 = self.norm(block.norm1), PhotoConv(block.conv1.weight, self._dtype)
         # The second norm adds the first convolution's bias on its way.
         norm2 = self.norm(block.norm2, block.conv1.bias.detach().float())
         conv2 = self.conv(block.conv2)

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker_worker.autoencoders.fast import portable
+from stoker_worker.autoencoders.fast import onednn, portable
 from stoker_worker.autoencoders.fast.convolution import Conv
+
+_QUERIES_AT_ONCE = 512
 
 
 def operations_for(device: torch.device) -> ModuleType:
@@ -34,8 +36,18 @@ def scale_pixels(pixels: Tensor, dtype: torch.dtype) -> Tensor:
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """One head, over the pixels of each frame."""
+    if onednn.serves(queries):
+        return torch.stack(list(map(_attend_by_onednn, queries, keys, values)))
     q, k, v = (each.flatten(1, 2).unsqueeze(1) for each in (queries, keys, values))
     return F.scaled_dot_product_attention(q, k, v).reshape(queries.shape)
+
+
+def _attend_by_onednn(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    keys = keys.flatten(0, 1) * keys.shape[-1] ** -0.5
+    values = values.flatten(0, 1).T.contiguous()
+    parts = queries.flatten(0, 1).split(_QUERIES_AT_ONCE)
+    results = [onednn.linear(onednn.linear(part, keys).softmax(-1), values) for part in parts]
+    return torch.cat(results).view(queries.shape)
 
 
 class Linear:
@@ -46,6 +58,8 @@ class Linear:
         self._bias = None if bias is None else bias.detach().to(dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if onednn.serves(x):
+            return onednn.linear(x, self._weight, self._bias)
         return F.linear(x, self._weight, self._bias)
 
 

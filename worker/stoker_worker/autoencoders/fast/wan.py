@@ -1,7 +1,9 @@
-"""Wan2.1's VAE encoder on diffusers' weights: the same function, in half the arithmetic or less.
+"""The encoders of Wan's design on diffusers' weights, in half the arithmetic or less.
 
-The first frame has only zeros behind it, so it needs 2D convolutions alone. Later frames go
-through Winograd's algorithm along time, four at once.
+Those are Wan2.1's and Qwen-Image's, and with shortcuts around each stage, Wan2.2's and
+Qwen-Image 2.1's. A first frame has only zeros behind it, so it needs 2D convolutions alone, and
+photos go through those in batches. Later frames go through Winograd's algorithm along time, four
+at once.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stoker_worker.autoencoders.fast import portable, winograd
@@ -24,10 +27,12 @@ from stoker_worker.autoencoders.fast.layers import (
     scale_pixels,
     turn_over,
 )
+from stoker_worker.autoencoders.fast.tiles import PhotoConv
 from stoker_worker.runtime.device import true_fp32
 
-# The earlier frames that each causal layer needs for the clip's next chunk.
-Memory = dict[object, Tensor]
+# The earlier frames that each causal layer needs for the clip's next chunk. Without a memory,
+# the frames are photos, which have nothing to do with each other.
+Memory = dict[object, Tensor] | None
 Layer = Callable[[Tensor, Memory], Tensor]
 
 # The size of one chunk's activations. A GPU wants few launches, a CPU a warm cache.
@@ -45,11 +50,15 @@ class _Arithmetic:
 
 
 class WanEncoder:
-    """uint8 [1 + 4k, H, W, 3] on the VAE's device -> the raw posterior mean [C, 1 + k, h, w]."""
+    """uint8 [B, 1 + 4k, H, W, colours] on the VAE's device -> the raw posterior mean.
+
+    The result is [B, C, 1 + k, h, w], in float32.
+    """
 
     def __init__(self, vae: Any, dtype: torch.dtype | None = None) -> None:
-        if vae.config.is_residual or vae.config.patch_size or vae.config.attn_scales:
-            raise NotImplementedError("the fast path covers Wan2.1's VAE alone")
+        if vae.config.attn_scales:
+            raise NotImplementedError("the fast path has attention in the middle block alone")
+        self._patch = vae.config.get("patch_size") or 1
         self._dtype = dtype or vae.dtype
         ops, half = operations_for(vae.device), self._dtype != torch.float32
         math = _Arithmetic(
@@ -59,23 +68,35 @@ class WanEncoder:
             use_winograd=not half or ops is not portable,
         )
         self._stages = _stages(vae.encoder, math)
-        self._multiple = 2 ** (len(self._stages) - 1)
+        self._multiple = self._patch * 2 ** (len(self._stages) - 1)
         self._chunk_bytes = _CHUNK_BYTES.get(vae.device.type, _CHUNK_BYTES["cpu"])
         channels = vae.config.z_dim
         weight, bias = vae.quant_conv.weight[:channels], vae.quant_conv.bias[:channels]
         self._mean = Linear(weight, bias, torch.float32)
 
-    def __call__(self, frames: Tensor) -> Tensor:
-        length, height, width, _ = frames.shape
+    def __call__(self, clips: Tensor) -> Tensor:
+        _, length, height, width, _ = clips.shape
         if length % 4 != 1 or height % self._multiple or width % self._multiple:
             shape = f"{length} frames of {width} x {height}"
             raise ValueError(f"need 1 + 4k frames with sides of {self._multiple}k, got {shape}")
         with torch.inference_mode(), true_fp32():
-            chunks: Iterable[Tensor] = [turn_over(frames)]
-            for channels, layers in self._stages:
-                chunks = self._run_stage(iter(chunks), channels, layers)
-            mean = self._mean(torch.cat(list(chunks)).float())
-            return turn_over(mean).permute(3, 0, 1, 2).contiguous()
+            if length == 1:
+                means = self._encode_photos(clips[:, 0])[:, None]
+            else:
+                means = torch.stack([self._encode_clip(clip) for clip in clips])
+            return means.permute(0, 4, 1, 2, 3).contiguous()
+
+    def _encode_photos(self, photos: Tensor) -> Tensor:
+        x = turn_over(_patches_as_channels(photos, self._patch))
+        for _, layers in self._stages:
+            x = _run(layers, x, None)
+        return turn_over(self._mean(x.float()))
+
+    def _encode_clip(self, frames: Tensor) -> Tensor:
+        chunks: Iterable[Tensor] = [turn_over(_patches_as_channels(frames, self._patch))]
+        for channels, layers in self._stages:
+            chunks = self._run_stage(iter(chunks), channels, layers)
+        return turn_over(self._mean(torch.cat(list(chunks)).float()))
 
     def _run_stage(
         self, chunks: Iterator[Tensor], channels: int, layers: list[Layer]
@@ -85,9 +106,19 @@ class WanEncoder:
         length = 4 * max(1, self._chunk_bytes // (4 * frame_bytes))
         memory: Memory = {}
         for x in chain([first[:1]], _regroup(chain([first[1:]], chunks), length)):
-            for layer in layers:
-                x = layer(x, memory)
-            yield x
+            yield _run(layers, x, memory)
+
+
+def _run(layers: list[Layer], x: Tensor, memory: Memory) -> Tensor:
+    for layer in layers:
+        x = layer(x, memory)
+    return x
+
+
+def _patches_as_channels(frames: Tensor, side: int) -> Tensor:
+    """In diffusers' order: by colour, then by column, then by row."""
+    patches = frames.unflatten(2, (-1, side)).unflatten(1, (-1, side))
+    return patches.permute(0, 1, 3, 5, 4, 2).flatten(3).contiguous()
 
 
 def _regroup(chunks: Iterable[Tensor], length: int) -> Iterator[Tensor]:
@@ -113,6 +144,11 @@ def _stages(encoder: Any, math: _Arithmetic) -> list[tuple[int, list[Layer]]]:
         if hasattr(block, "resample"):
             stages.append((block.dim, [*layers, _Downsample(block, math)]))
             layers = []
+        elif hasattr(block, "avg_shortcut"):
+            layers.append(_BypassedStage(block, math))
+            if block.downsampler:
+                stages.append((block.downsampler.dim, layers))
+                layers = []
         else:
             layers.append(_Residual(block, math))
     middle = encoder.mid_block
@@ -129,11 +165,16 @@ def _gain(norm: Any) -> Tensor:
     return norm.gamma.detach().flatten().float() * norm.scale
 
 
-def _recall_two_frames(layer: object, x: Tensor, memory: Memory) -> Tensor:
+def _recall_two_frames(layer: object, x: Tensor, memory: dict[object, Tensor]) -> Tensor:
     """The two frames before `x`, with zeros before the clip's start."""
     past = memory[layer] if layer in memory else x.new_zeros(2, *x.shape[1:])
     memory[layer] = x[-2:].clone() if len(x) > 1 else torch.cat([past[1:], x])
     return past
+
+
+def _last_tap(weight: Tensor) -> Tensor:
+    """All that a photo meets of a causal kernel. Qwen-Image 2.1 stores no more than that."""
+    return weight[:, :, -1] if weight.ndim == 5 else weight
 
 
 def _taps_as_channels(weight: Tensor) -> Tensor:
@@ -147,12 +188,19 @@ def _frames_as_channels(window: Tensor, stride: int = 1) -> Tensor:
 
 class _Input:
     def __init__(self, conv: Any, math: _Arithmetic) -> None:
-        self._conv = InputConv(_taps_as_channels(conv.weight), conv.bias, math.dtype)
-        self._dtype = math.dtype
+        self._weight, self._bias, self._dtype = conv.weight, conv.bias, math.dtype
+        self._for_photos = InputConv(_last_tap(conv.weight), conv.bias, math.dtype)
 
     def __call__(self, pixels: Tensor, memory: Memory) -> Tensor:
         x = scale_pixels(pixels, self._dtype)
-        return self._conv(_frames_as_channels(torch.cat([_recall_two_frames(self, x, memory), x])))
+        if memory is None:
+            return self._for_photos(x)
+        window = torch.cat([_recall_two_frames(self, x, memory), x])
+        return self._for_clips(_frames_as_channels(window))
+
+    @cached_property
+    def _for_clips(self) -> InputConv:
+        return InputConv(_taps_as_channels(self._weight), self._bias, self._dtype)
 
 
 class _CausalConv:
@@ -164,6 +212,9 @@ class _CausalConv:
 
     def __call__(self, x: Tensor, memory: Memory, residual: Tensor | None = None) -> Tensor:
         ops, dtype, conv_dtype = self._math.ops, self._math.dtype, self._math.conv_dtype
+        if memory is None:
+            result = self._for_photos(ops.unit_norm(x, self._gain, conv_dtype))
+            return ops.add(result, self._bias, residual, dtype)
         is_first = self not in memory
         past = _recall_two_frames(self, x, memory)
         if is_first:
@@ -194,6 +245,10 @@ class _CausalConv:
         return out
 
     @cached_property
+    def _for_photos(self) -> Conv:
+        return PhotoConv(_last_tap(self._weight), self._math.conv_dtype)
+
+    @cached_property
     def _taps(self) -> list[Conv]:
         return [Conv(tap, self._math.conv_dtype) for tap in self._weight.unbind(2)]
 
@@ -221,18 +276,50 @@ class _Downsample:
     def __init__(self, block: Any, math: _Arithmetic) -> None:
         conv, self._math = block.resample[1], math
         self._space, self._bias = Conv(conv.weight, math.dtype, 2), conv.bias.detach().float()
-        self._time = None
-        if block.mode == "downsample3d":
-            weight = _taps_as_channels(block.time_conv.weight)
-            self._time = Linear(weight, block.time_conv.bias, math.dtype)
+        self._time_conv: Any = block.time_conv if block.mode == "downsample3d" else None
 
     def __call__(self, x: Tensor, memory: Memory) -> Tensor:
         x = self._math.ops.add(self._space(x), self._bias, None, self._math.dtype)
-        if self._time is None:
+        if self._time_conv is None or memory is None:
             return x
         past, memory[self] = memory.get(self), x[-1:].clone()
         # The first frame skips the convolution along time.
         return x if past is None else self._time(_frames_as_channels(torch.cat([past, x]), 2))
+
+    @cached_property
+    def _time(self) -> Linear:
+        conv = self._time_conv
+        return Linear(_taps_as_channels(conv.weight), conv.bias, self._math.dtype)
+
+
+class _BypassedStage:
+    """A stage's layers, to whose result the averages of its input are added."""
+
+    def __init__(self, block: Any, math: _Arithmetic) -> None:
+        self._layers: list[Layer] = [_Residual(each, math) for each in block.resnets]
+        if block.downsampler:
+            self._layers.append(_Downsample(block.downsampler, math))
+        shortcut = block.avg_shortcut
+        self._side, self._frames = shortcut.factor_s, shortcut.factor_t
+        self._channels = shortcut.out_channels
+        if shortcut.group_size % self._side**2:
+            raise NotImplementedError("the fast path's shortcuts average whole squares alone")
+
+    def __call__(self, x: Tensor, memory: Memory) -> Tensor:
+        # Where a stage halves the frames, only a clip's first frame comes alone.
+        is_first = memory is None or len(x) == 1
+        return _run(self._layers, x, memory).add_(self._averages(x, is_first))
+
+    def _averages(self, x: Tensor, is_first: bool) -> Tensor:
+        """Over each square, and then over neighbouring channels, with frames laid among them."""
+        if self._side > 1:
+            x = F.avg_pool2d(x.permute(0, 3, 1, 2), self._side).permute(0, 2, 3, 1)
+        if self._frames > 1:  # a first frame is paired with zeros
+            pairs = (torch.zeros_like(x), x) if is_first else (x[::2], x[1::2])
+            x = torch.stack(pairs, -1).flatten(3)
+        if x.shape[3] > self._channels:
+            x = x.unflatten(3, (self._channels, -1)).mean(4)
+        return x
 
 
 class _Attention:

@@ -46,3 +46,26 @@ def unmix(products: Tensor, out: Tensor | None = None) -> Tensor:
     out = stacked.new_empty(4 * groups, *shape) if out is None else out
     torch.bmm(_OUTPUT.to(stacked).expand(groups, 4, 6), stacked, out=out.view(groups, 4, -1))
     return out
+
+
+def mix_tiles(picture: Tensor, top: int, out: Tensor) -> None:
+    """The four rows from `top` of [height, width, channels] -> [tiles, 6 x 6 x channels]
+
+    A tile takes in a pixel on every side, and whatever lies outside the picture counts as zero.
+    """
+    _, width, channels = picture.shape
+    rows = picture[max(top - 1, 0) : top + 5]
+    matrix = _INPUT[:, int(top == 0) :][:, : len(rows)]
+    columns = picture.new_empty(4 * len(out) + 2, 6, channels)
+    columns[0] = columns[width + 1 :] = 0
+    torch.bmm(matrix.expand(width, -1, -1), rows.transpose(0, 1), out=columns[1 : width + 1])
+    groups = columns.flatten(1).unfold(0, 6, 4).transpose(1, 2)
+    torch.bmm(_INPUT.expand(len(out), 6, 6), groups, out=out.view(len(out), 6, -1))
+
+
+def unmix_tiles(products: Tensor, out: Tensor) -> None:
+    """[tiles, 6 x 6 x channels] -> [rows, width, channels], less what overhangs the picture."""
+    height, width, channels = out.shape
+    columns = unmix(products.view(len(products), 6, 6, channels))
+    pixels = unmix(columns).view(-1, 4, channels)
+    out.copy_(pixels[:width, :height].transpose(0, 1))

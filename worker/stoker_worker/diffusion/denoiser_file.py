@@ -24,6 +24,7 @@ _EDM_MARKS = ("edm_mean", "edm_std", "edm_vpred.sigma_max")
 # The encoders, an average of the weights, and tables that follow from the scheduler's config.
 _NOT_THE_DENOISER = re.compile(
     r"(first_stage_model|vae|audio_vae|vocoder|cond_stage_model|conditioner|text_encoders|model_ema|denoiser)\."
+    r"|text_embedding_projection\."
     r"|(\w*alphas_cumprod\w*|betas|posterior_\w+|logvar|v_pred|ztsnr)$"
 )
 _INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")

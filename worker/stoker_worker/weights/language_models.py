@@ -24,13 +24,17 @@ MODEL_TYPES = {
     "Qwen3VLModel": "qwen3_vl",
     "Mistral3ForConditionalGeneration": "mistral3",
     "Gemma3ForConditionalGeneration": "gemma3",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4_unified",
 }
 LAYER = r"language_model\.layers\.(\d+)\."
-_VISION_PARTS = ("visual", "vision_tower", "multi_modal_projector")
+# Gemma 4 also hears. That part is kept or left out with the one that sees.
+_VISION_PARTS = ("visual", "vision_tower", "multi_modal_projector", "embed_vision", "embed_audio")
 # Prefixes differ by the class that saved a model, by transformers' version, and in ComfyUI.
 _NAMES = {
     r"^(model\.|language_model\.)+": "",
     r"^(vision_tower\.)?vision_model\.": "vision_tower.",
+    r"^embed_vision\.(?=embedding_projection)": "embed_vision.multimodal_embedder.",
+    r"^vision_embedder\.": "embed_vision.",
     r"^(?=(embed_tokens|layers|norm)\.)": "language_model.",
 }
 _NEVER_READ = r"lm_head\.|.*\.(inv_freq|position_ids)$"

@@ -28,6 +28,11 @@ _OTHER_HALVES = {
     "CLIPTextModelWithProjection": r"vision_model\.|visual_projection|logit_scale",
     "CLIPVisionModel": r"text_model\.|visual_projection|text_projection|logit_scale",
 }
+# For the classes of which a copy may lack a part: the part that a tensor belongs to.
+_SECTIONS = {
+    **dict.fromkeys(language_models.MODEL_TYPES, language_models.section_of),
+    "LTX2TextConnectors": single_files.ltx2_connectors.section_of,
+}
 _MODEL_TYPES = {"T5": ("t5", "mt5"), "UMT5": ("umt5",), "CLIP": ("clip",)}
 
 
@@ -71,8 +76,8 @@ class Network:
         it `sees_pictures`. With a `depth` it has only so many layers and no final norm, so each
         of its hidden states is what the whole model has after as many layers.
         """
-        is_vae = self.class_name.startswith("Autoencoder")
-        library = importlib.import_module("diffusers" if is_vae else "transformers")
+        in_diffusers = self.class_name.startswith(("Autoencoder", "LTX2"))
+        library = importlib.import_module("diffusers" if in_diffusers else "transformers")
         model_class = getattr(library, self.class_name)
         config = self.config  # refuses another class by name, before a download
         if self._is_language_model:
@@ -96,10 +101,12 @@ class Network:
 
         with init_empty_weights():
             model = (
-                model_class(**config) if is_vae else model_class(model_class.config_class(**config))
+                model_class(**config)
+                if in_diffusers
+                else model_class(model_class.config_class(**config))
             )
         load_tensors(model, self._file().tensors(dtype), self.source.name, unused=unused)
-        if not is_vae:
+        if not in_diffusers:
             model.tie_weights()  # or T5's embedding would be copied to the device twice
         return torch.nn.Module.to(model.eval().requires_grad_(False), device, dtype)
 
@@ -110,7 +117,7 @@ class Network:
     def matches(self, described: Config) -> bool:
         """Whether these are the same weights, also in another layout or precision.
 
-        Two copies of a language model are compared in the sections that both have.
+        Two copies that have sections are compared in those that both have.
         """
         if self.digest == described["digest"]:
             return True  # and nothing was downloaded
@@ -150,10 +157,10 @@ class Network:
         sketches: dict[str, Any] = {"sketch": sketch(tensors)}
         if (tolerance := tolerance_of(tensors)) != TOLERANCE:
             sketches["tolerance"] = tolerance
-        if self._is_language_model:
+        if section_of := _SECTIONS.get(self.class_name):
             sections: dict[str, Tensors] = {}
             for key, tensor in tensors.items():
-                sections.setdefault(language_models.section_of(key), {})[key] = tensor
+                sections.setdefault(section_of(key), {})[key] = tensor
             sketches["sections"] = {name: sketch(each) for name, each in sections.items()}
         return sketches
 

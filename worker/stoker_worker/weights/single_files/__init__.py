@@ -20,6 +20,7 @@ from stoker_worker.weights.single_files import (
     clip_vision,
     image_vae,
     language_model,
+    ltx2_connectors,
     ltx2_vae,
     t5,
     wan_vae,
@@ -28,7 +29,16 @@ from stoker_worker.weights.single_files.layout import OtherNetwork
 
 _LAYOUTS = {
     class_name: layout
-    for kind in (clip_text, clip_vision, image_vae, language_model, ltx2_vae, t5, wan_vae)
+    for kind in (
+        clip_text,
+        clip_vision,
+        image_vae,
+        language_model,
+        ltx2_connectors,
+        ltx2_vae,
+        t5,
+        wan_vae,
+    )
     for class_name, layout in kind.LAYOUTS.items()
 }
 

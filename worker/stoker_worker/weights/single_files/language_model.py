@@ -104,6 +104,8 @@ def _mistral3(tensors: Tensors) -> Config:
 
 
 def _gemma3(tensors: Tensors) -> Config:
+    if f"{_FIRST}.layer_scalar" in tensors:
+        raise OtherNetwork("it is Gemma 4, which is read only from a pipeline's folder")
     text = _sizes(tensors, {_QUERY_NORM, _FEED_FORWARD_NORM}, {2560: 34, 3840: 48, 5376: 62})
     rope = {
         "sliding_attention": _rope(1e4),

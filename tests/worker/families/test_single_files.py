@@ -48,7 +48,8 @@ def test_a_scaled_fp8_file_loads_as_the_weights_that_it_stands_for(kind, studies
 
     task = build_task(studies(kind).train_spec(tmp_path, model=file))
 
-    torch.testing.assert_close(task.model.state_dict(), denoiser.state_dict(), rtol=0, atol=0)
+    loaded = task.base.denoiser.idle_weights(denoiser) | task.model.state_dict()
+    torch.testing.assert_close(loaded, denoiser.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

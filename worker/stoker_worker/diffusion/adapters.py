@@ -26,7 +26,9 @@ from stoker_worker.weights.lora import adapter_weights, add_lora, lora_tensors
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui/lora.safetensors"  # apart, or diffusers would not know which file to load
 _ADAPTER, _HELPER = "default", "helper"
-_TEXT_ENCODER_KEY = re.compile(r"lora_te|text_encoder|te\d?[._]")
+_TEXT_ENCODER_KEY = re.compile(
+    r"lora_te|text_encoder|text_embedding_projection|connectors\.|te\d?[._]"
+)
 _PLAIN_KEY = re.compile(r"[._](A|B|up|down)(\.default(_\d+)?)?\.weight$|\.alpha$")
 
 
@@ -51,6 +53,22 @@ class Adapters:
             layer.set_adapter([name for name in (_ADAPTER, _HELPER) if name in layer.scaling])
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(".lora_" in name and f".{_ADAPTER}." in name)
+        self._idle = {
+            name: parameter.detach().clone()
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and re.match(family.idle_weights, name)
+        }
+        if len(self._idle) == 2 * len(self._scales):
+            raise BadInput(
+                "LoraInvalid",
+                f"The LoRA has only layers that {family.name} does not train, such as "
+                f"{next(iter(self._scales))}. Change lora.targetModules or lora.startFrom.",
+            )
+        if not spec.lora.start_from:  # a new LoRA would add nothing to these layers
+            self._idle = {}
+            self._scales = {
+                k: v for k, v in self._scales.items() if not re.match(family.idle_weights, k)
+            }
         # Never closed: peft would copy each input to fp32, and autocast would copy it back.
         self._uncast = ExitStack()
         self._uncast.enter_context(disable_input_dtype_casting(model))
@@ -68,7 +86,8 @@ class Adapters:
 
     def export(self, trained: Tensors, folder: Path) -> None:
         """With alpha / rank folded in, so that no reader can get the strength wrong."""
-        weights, folder = adapter_weights(weights_of(self._expert, trained)), folder / self._expert
+        weights = adapter_weights(self._idle | weights_of(self._expert, trained))
+        folder = folder / self._expert
         layers = {
             layer: (weights[f"{layer}.lora_A.weight"], weights[f"{layer}.lora_B.weight"] * scale)
             for layer, scale in self._scales.items()

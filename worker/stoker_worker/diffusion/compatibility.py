@@ -97,7 +97,7 @@ def _require_inputs(base: StartingModel, source: Encoding) -> None:
     outputs = config.get("out_channels") or config["in_channels"]
     predicts_these = outputs in (channels, 2 * channels, base.encoder.geometry.channels)
     expected = base.encoder.input_config(config if predicts_these else {})
-    for key in ("in_channels", base.family.text_width):
+    for key in ("in_channels", base.family.text_width_entry(config)):
         if taken[key] == expected[key]:
             continue
         theirs, ours = f"for {key} {expected[key]}", f"has {taken[key]}"

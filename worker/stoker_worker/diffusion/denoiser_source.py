@@ -1,6 +1,7 @@
 """One denoiser before it is loaded: a folder, a single file, or only a config."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from stoker_worker.weights.loading import (
     first_few,
     load_pretrained,
     load_tensors,
+    read_tensors,
     require_unquantised,
 )
 from stoker_worker.weights.location import ModelSource
@@ -91,6 +93,21 @@ class DenoiserSource:
             )
         del self.file
         return model
+
+    def idle_weights(self, model: Any) -> Tensors:
+        """Those of an empty `model` that are never trained, so that no checkpoint holds them.
+
+        They are in fp32, as the trained ones are. A new model gets zeros, which have no effect.
+        """
+        idle = {k: v for k, v in model.named_parameters() if re.match(self._family.idle_weights, k)}
+        if not idle or self.weights is None:
+            return {name: torch.zeros(each.shape) for name, each in idle.items()}
+        if self.file:
+            stored = self.file.weights_for(model, self.config, torch.float32)
+        else:
+            files = map(read_tensors, self.weights.fetch_weight_files())
+            stored = {name: tensor for file in files for name, tensor in file.items()}
+        return {name: stored[name].float() for name in idle}
 
     @cached_property
     def _stated(self) -> Config:

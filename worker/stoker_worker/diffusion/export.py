@@ -50,7 +50,8 @@ class PipelineExport:
                 buffers = {
                     key: each for key, each in model.state_dict().items() if not each.is_meta
                 }
-                load_tensors(model, buffers | weights_of(name, weights), base.name)
+                fixed = buffers | source.idle_weights(model)
+                load_tensors(model, fixed | weights_of(name, weights), base.name)
                 self._save(folder, model)
             elif source.weights and (source.file or not self._copy(folder, source.weights)):
                 self._save(folder, source.load(self._dtype, self._hub))

@@ -55,6 +55,9 @@ class Family(ABC):
     lora_loader: ClassVar[str]  # diffusers' reader of the family's LoRA layouts
     # The ends of layers' names, or one pattern for the whole name.
     lora_targets: ClassVar[tuple[str, ...] | str] = ("to_q", "to_k", "to_v", "to_out.0")
+    # Matches the start of the names of weights that `predict` has no use for. `adjust` must freeze
+    # or remove them. An export has them as they were at the start.
+    idle_weights: ClassVar[str] = "(?!)"
 
     # Other ways in which its denoiser is published.
     is_known_by_shapes: ClassVar[bool] = True  # a file's shapes tell which of `published` it is
@@ -109,6 +112,10 @@ class Family(ABC):
     @abstractmethod
     def input_config(self, channels: int, text: Shapes, chosen: Config) -> Config:
         """The entries of a denoiser's config that follow from the data and the `chosen` ones."""
+
+    def text_width_entry(self, denoiser_config: Config) -> str:
+        """For a family whose versions state the text's width in different entries."""
+        return self.text_width
 
     def config_from(self, weights: Tensors, like: Config) -> Config:
         """The config of a single file's denoiser, whose `weights` have diffusers' names and no

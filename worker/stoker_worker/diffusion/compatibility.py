@@ -92,7 +92,9 @@ def _length(row: Row) -> str:
 def _require_inputs(base: StartingModel, source: Encoding) -> None:
     config, file = base.config, base.denoiser.file
     channels = base.encoder.input_config({})["in_channels"]
-    taken = {**config, "in_channels": (file and file.in_channels) or config["in_channels"]}
+    cells = base.family.patch**2 if base.family.packs_tokens else 1
+    in_file = file and file.in_channels and file.in_channels // cells
+    taken = {**config, "in_channels": in_file or config["in_channels"]}
     # Some also predict a variance. Some count their output before it is packed into tokens.
     outputs = config.get("out_channels") or config["in_channels"]
     predicts_these = outputs in (channels, 2 * channels, base.encoder.geometry.channels)

@@ -36,6 +36,7 @@ class Family(ABC):
     # What it takes.
     bucket: tuple[int, int] = (1024, 64)  # the default resolution, and the step of the sides
     patch: ClassVar[int] = 2  # a latent's height and width are multiples of this
+    packs_tokens: ClassVar[bool] = False  # the denoiser does, so `in_channels` counts a latent's
     is_video: ClassVar[bool] = False
     fps: float | None = None  # the rate at which a video model's frames play
     max_tokens: int = 512

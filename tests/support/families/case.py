@@ -127,3 +127,16 @@ def save_with_processor(pipeline, folder):
         pipeline.save_pretrained(folder)
     pipeline.processor.image_processor.save_pretrained(folder / "processor")
     pipeline.processor.tokenizer.save_pretrained(folder / "processor")
+
+
+def qwen_chat_tokenizer():
+    """With a chat template that, like Qwen3's, adds an empty thought when thinking is off."""
+    tokenizer = qwen_tokenizer()
+    tokenizer.chat_template = (
+        "{% for turn in messages %}<|im_start|>{{ turn.role }}{{ '\\n' }}"
+        "{{ turn.content if turn.content is string else turn.content[0].text }}"
+        "<|im_end|>{{ '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}"
+        "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+    )
+    return tokenizer

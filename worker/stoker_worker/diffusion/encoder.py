@@ -91,6 +91,7 @@ class Encoder:
         tokenizers = [each.tokenizer.settings_digest() for each in text if each.tokenizer]
         options: list[Any] = [self.family.name, self.components.max_tokens, self.spec.precision]
         options += [each.picture_settings for each in text if each.picture_settings]
+        options += self.family.text_options
         return _key(TEXT_VERSION, models, tokenizers, options)
 
     @property

@@ -28,6 +28,7 @@ class Family(ABC):
     vae_class: ClassVar[str] = "AutoencoderKL"
     vae_settings: ClassVar[Config] = {}  # what a VAE that comes as one file cannot say of itself
     text_slots: tuple[TextSlot, ...]
+    text_options: tuple[Any, ...] = ()  # whatever in the pipeline's index changes the cached text
     denoiser_class: ClassVar[str]
     denoiser_folder: ClassVar[str] = "transformer"
     text_width: ClassVar[str] = "joint_attention_dim"  # the entry of its config that holds this

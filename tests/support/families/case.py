@@ -140,3 +140,18 @@ def qwen_chat_tokenizer():
         "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
     )
     return tokenizer
+
+
+def qwen3_vl_config(layers):
+    """Its vision tower has the published patches, and adds to the first layer's output."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2]}
+    text = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    text |= {"num_hidden_layers": layers, "rope_parameters": rope | {"mrope_interleaved": True}}
+    text["initializer_range"] = 0.1  # so that positions and every layer have a say
+    vision = {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "deepstack_visual_indexes": [0]}
+    return transformers.Qwen3VLConfig(
+        text_config=sizes | text | QWEN_VOCABULARY,
+        vision_config=sizes | vision | {"num_position_embeddings": 16},
+        **QWEN_PICTURE_IDS,
+    )

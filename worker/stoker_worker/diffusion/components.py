@@ -46,7 +46,7 @@ class TextModel(NamedTuple):
 
     def load(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> TextEncoder:
         depth = self.slot.depth
-        if depth is not None and depth < 0:
+        if depth is not None and depth <= 0:
             depth += self.config["num_hidden_layers"]
         tokenizer: Any = self.tokenizer and load_tokenizer(self.tokenizer)
         model = self.network.load(

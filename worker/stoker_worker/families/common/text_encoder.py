@@ -21,7 +21,7 @@ class TextSlot(NamedTuple):
     folder: str = "text_encoder"  # in a pipeline
     tokenizer: str | None = "tokenizer"  # its folder; None if it reads another network's output
     # The deepest of `hidden_states` that is read, if that is one from before the final norm. No
-    # later layer is loaded. A negative number says how many layers are left out.
+    # later layer is loaded. Zero or less counts back from the last layer.
     depth: int | None = None
     processor: str | None = None  # for one that sees pictures: the folder that says how
 
@@ -74,12 +74,16 @@ class TextEncoder:
             first += token * count + following
         while token in caption:  # the model would look for another picture
             caption = caption.replace(token, "")
-        tokens = self.tokenize(
-            [first.format(self._cut(caption))], truncation=False, max_length=None
-        )
+        tokens = self.tokenize([first.format(self.cut(caption))], truncation=False, max_length=None)
         # Without these the model numbers a picture's tokens in a line, not by row and column.
         kinds = (tokens["input_ids"] == token_id).int()
         return tokens | self._on_device(seen) | {"mm_token_type_ids": kinds}
+
+    def cut(self, caption: str) -> str:
+        """To `max_tokens`, for a template whose end must stay."""
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        spans = self.tokenizer(caption, **options).offset_mapping
+        return caption[: spans[self.max_tokens][0]] if len(spans) > self.max_tokens else caption
 
     @cached_property
     def _picture_processor(self) -> Any:
@@ -88,11 +92,6 @@ class TextEncoder:
         vision = self.model.config.vision_config
         sizes = {"patch_size": vision.patch_size, "merge_size": vision.spatial_merge_size}
         return Qwen2VLImageProcessorPil.from_dict({**sizes, **self.picture_settings})
-
-    def _cut(self, caption: str) -> str:
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        spans = self.tokenizer(caption, **options).offset_mapping
-        return caption[: spans[self.max_tokens][0]] if len(spans) > self.max_tokens else caption
 
     def _on_device(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {k: v.to(self.model.device, non_blocking=True) for k, v in tensors.items()}

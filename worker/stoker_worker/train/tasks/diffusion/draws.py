@@ -36,7 +36,8 @@ class Draws:
         """Equal for samples that can share a pass."""
         sample, tokens = self._data[number], 0
         example = sample.example
-        if self._base.family.pads_text:  # nothing masks it, so no more padding may be added
+        family = self._base.family
+        if family.pads_text or not family.masks_text:  # more padding would change the result
             is_dropped = self._spec.caption_dropout and self._chances(number, epoch)[2]
             tokens = len(sample.source.empty_caption[TEXT]) if is_dropped else example.tokens
         sides = (side for shape in example.references for side in shape)

@@ -42,13 +42,15 @@ def denoise(
         for each in (prepared.given, prepared.negative)
     )
     assert given
-    latent = torch.randn(1, *prepared.shape, generator=generator).to(device)
+    latent = objective.family.starting_noise(prepared.shape, generator).to(device)
     latent *= getattr(scheduler, "init_noise_sigma", 1.0)
-    for timestep in scheduler.timesteps:
+    ends = torch.cat([scheduler.timesteps[1:], scheduler.timesteps.new_zeros(1)])
+    for timestep, end in zip(scheduler.timesteps, ends, strict=True):
         noisy = scale_input(latent, timestep)
-        output = predict(noisy, timestep[None], given)
+        step = {"next_timestep": end[None]}
+        output = predict(noisy, timestep[None], given | step)
         if negative:
-            unguided = predict(noisy, timestep[None], negative)
+            unguided = predict(noisy, timestep[None], negative | step)
             output = objective.family.guide(output, unguided, prepared.guidance)
         latent = scheduler.step(output, timestep, latent, return_dict=False, **options)[0]
     if "first_frame" in given:

@@ -107,6 +107,7 @@ class Family(ABC):
         height and width). It may also hold:
 
         text_mask      only if some caption was padded
+        next_timestep  only in sampling: where this step ends, which for the last is 0
         reference_<k>  normalised latents, from 0; see `tokens.references_in`
         first_frame    with `keeps_first_frame`; it has been put into `noisy` already
         condition      what `condition` made, and `clip_feature`
@@ -174,6 +175,10 @@ class Family(ABC):
     def sigmas(self, steps: int) -> Any:
         """The noise levels before the shift, or None to leave them to the scheduler."""
         return np.linspace(1, 1 / steps, steps) if self.linear_sigmas else None
+
+    def starting_noise(self, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
+        """For one latent, drawn in the pipeline's order so that a seed gives the same picture."""
+        return torch.randn(1, *shape, generator=generator)
 
     def comfy_lora(self, layers: LoraLayers) -> Tensors:
         """At a scale of 1, under the keys that ComfyUI looks for."""

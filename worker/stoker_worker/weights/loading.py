@@ -67,6 +67,9 @@ def load_tokenizer(source: ModelSource, **options: Any) -> Any:
     if files and not any(map(source.has, files | {"tokenizer.json"})):
         message = f"{source.name} has no tokenizer: it needs {' or '.join(sorted(files))}."
         raise source.repository.lacks(message)
+    # Only a processor reads this file, and most processors cannot be built without torchvision.
+    if not tokenizer.chat_template and source.has("chat_template.json"):
+        tokenizer.chat_template = source.json("chat_template.json").get("chat_template")
     return tokenizer
 
 

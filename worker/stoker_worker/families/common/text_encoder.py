@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL.Image import Image
 
+from stoker_api.protocol import BadInput
 from stoker_worker.weights import Config
 
 _SPECIAL_TOKENS = 3  # at most: a start, an end, and a mark for the first word
@@ -57,6 +58,21 @@ class TextEncoder:
     def hidden_states(self, inputs: dict[str, torch.Tensor]) -> Sequence[torch.Tensor]:
         """Of a decoder-only model. Entry k is the output of k layers."""
         return self.model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+
+    def joined_states(self, inputs: dict[str, torch.Tensor], layers: Sequence[int]) -> torch.Tensor:
+        """These entries of `hidden_states`, one after another along the width."""
+        states = self.hidden_states(inputs)
+        return torch.cat([states[layer] for layer in layers], dim=-1)
+
+    def chat(self, messages: list[Config], **options: Any) -> str:
+        """The text that the tokenizer's chat template makes of them."""
+        if not self.tokenizer.chat_template:
+            raise BadInput(
+                "ModelIncomplete",
+                "The tokenizer has no chat template, which this family puts each caption in. Set "
+                "model.tokenizer to the one in the model's own pipeline.",
+            )
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def with_pictures(
         self, template: str, caption: str, pictures: list[Image]

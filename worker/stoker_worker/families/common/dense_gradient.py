@@ -5,12 +5,19 @@ Beside blocks that hand it a dense one, it would then read out of bounds (seen w
 an H100).
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 
 def densify_gradient(attention: nn.Module) -> None:
     attention.register_forward_hook(lambda module, inputs, output: _dense_copy(output))
+
+
+def with_dense_gradient(attend: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For a block that does the joining inside its attention module, where no hook reaches."""
+    return lambda *inputs, **options: _dense_copy(attend(*inputs, **options))
 
 
 @torch.library.custom_op("stoker::dense_copy", mutates_args=())

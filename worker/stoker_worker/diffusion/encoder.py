@@ -134,9 +134,11 @@ class Encoder:
 
     def text_floats(self, caption: str) -> int:
         """Roughly how many numbers a caption's tensors hold, without loading a tokenizer."""
-        limit = self._token_limit
-        tokens = limit if self.family.pads_text else min(limit, 1 + len(caption) // 4)
-        return sum(map(math.prod, self._text_shapes(tokens).values()))
+        limit, tokens = self._token_limit, 1 + len(caption) // 4
+        if self.family.pads_text:
+            step = self.family.padding_step or limit
+            tokens = step * math.ceil((tokens + self.family.template_tokens) / step)
+        return sum(map(math.prod, self._text_shapes(min(limit, tokens)).values()))
 
     @property
     def text_bytes(self) -> int:

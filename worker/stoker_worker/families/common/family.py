@@ -44,6 +44,7 @@ class Family(ABC):
     template_tokens: ClassVar[int] = 0  # how many of `max_tokens` are not left for the caption
     pads_text: ClassVar[bool] = False  # the denoiser attends to the padding, so it is cached too
     masks_text: ClassVar[bool] = True  # if not, a batch holds captions of only one length
+    padding_step: ClassVar[int | None] = None  # it is padded to a multiple of this, not in full
     references: ClassVar[range] = range(1)  # how many pictures a sample may be given
     text_sees_references: ClassVar[bool] = False  # see `encode_with_references`
     keeps_first_frame = False  # a given first frame stays clean, in its place in the latent

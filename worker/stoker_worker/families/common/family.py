@@ -163,6 +163,10 @@ class Family(ABC):
     def default_guidance(self, denoiser_config: Config) -> float:
         return self.guidance
 
+    def is_step_distilled(self, denoiser_config: Config) -> bool:
+        """Whether it was taught to sample in few steps, which plain training wears away."""
+        return False
+
     def guide(self, prompted: torch.Tensor, negative: torch.Tensor, scale: float) -> torch.Tensor:
         return negative + scale * (prompted - negative)
 

@@ -268,6 +268,12 @@ class DiffusionTask(Task):
                 len(doubtful) > 1
             )
             self.context.process.note("datasets", doubtful[0] + others)
+        if self.base.family.is_step_distilled(self.base.config) and not self._spec.helper_lora:
+            self.context.process.note(
+                "distilled",
+                f"{self.base.name} is distilled to sample in few steps, and training wears that "
+                "away. Train its base model, or train a LoRA with diffusion.helperLora.",
+            )
         examples = [each for source in self.data.sources for each in source.examples]
         log.info(
             "Training %s for %s on %d samples an epoch, in %d shapes; %d held out",

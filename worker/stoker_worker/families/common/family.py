@@ -47,6 +47,7 @@ class Family(ABC):
     padding_step: ClassVar[int | None] = None  # it is padded to a multiple of this, not in full
     references: ClassVar[range] = range(1)  # how many pictures a sample may be given
     text_sees_references: ClassVar[bool] = False  # see `encode_with_references`
+    has_reference_blocks: ClassVar[bool] = False  # which run only for a sample with references
     keeps_first_frame = False  # a given first frame stays clean, in its place in the latent
     is_read_by_fastvideo: ClassVar[bool] = False  # whose loader reads only float32
 

@@ -84,9 +84,10 @@ class Gallery:
             missing[prompt.number] = (max(causes) or "its process died") if is_hopeless else ""
         return missing
 
-    def _passes(self, each: PreparedPrompt) -> tuple[int, bool]:
-        """Under FSDP2, only prompts that call the model equally often can run side by side."""
-        return (each.prompt.steps, bool(each.negative)) if self._context.sharded else (0, False)
+    def _passes(self, each: PreparedPrompt) -> tuple[int, ...]:
+        """Under FSDP2, only prompts that run the same blocks equally often can run side by side."""
+        runs_more = self._objective.family.has_reference_blocks and bool(each.prompt.references)
+        return (each.prompt.steps, bool(each.negative), runs_more) if self._context.sharded else ()
 
     def _try(self, prompt: PreparedPrompt, step: int, counts: bool) -> dict[int, str]:
         """Returns the cause of a failure, by the prompt's number."""

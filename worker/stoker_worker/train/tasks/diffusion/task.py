@@ -47,6 +47,7 @@ class DiffusionTask(Task):
         self._require_held_out_loss()
         self.base = StartingModel(spec, self.data.sources[0], context.hub, self._device)
         require_compatible(self.base, self.data.sources)
+        self._require_same_blocks()
         self.objective = Objective(spec, self.base.family, self.base.scheduler_config)
         self._draws = Draws(spec, self.data, self.base, self.objective, self._seed)
         self.prompts = prepare_prompts(
@@ -232,6 +233,19 @@ class DiffusionTask(Task):
             if counts:
                 total += loss
         return sum(group.gather(total.item())) / (sum(map(self.count, held_out)) * HELD_OUT_DRAWS)
+
+    def _require_same_blocks(self) -> None:
+        """FSDP2's ranks would wait for ever for a block that only some of them run."""
+        if not (self.context.sharded and self.base.family.has_reference_blocks):
+            return
+        examples = (each for source in self.data.sources for each in source.examples)
+        if len({bool(example.references) for example in examples}) > 1:
+            raise BadInput(
+                "ConfigInvalid",
+                f"{self.base.family.name} runs other blocks for samples with references than for "
+                "those without, so FSDP cannot train on both. Use parallelism: ddp, or only "
+                "datasets of one kind.",
+            )
 
     def _require_held_out_loss(self) -> None:
         evaluation = self.context.spec.evaluation

@@ -28,12 +28,16 @@ _NOT_THE_DENOISER = re.compile(
     r"|(\w*alphas_cumprod\w*|betas|posterior_\w+|logvar|v_pred|ztsnr)$"
 )
 _INPUT_LAYERS = ("input_blocks.0.0", "conv_in", "img_in", "x_embedder")
+_Fused = dict[str, tuple[str, ...]]  # as in `Family.fused_layers`
 
 
 class DenoiserFile:
-    def __init__(self, source: ModelSource, names: dict[str, str]) -> None:
-        """`names` are patterns to replace, after diffusers' converter has run."""
-        self._name, self._names = source.name, names
+    def __init__(
+        self, source: ModelSource, names: dict[str, str], fused: _Fused | None = None
+    ) -> None:
+        """`names` are patterns to replace, after diffusers' converter has run. The `fused` layers
+        are then split."""
+        self._name, self._names, self._fused = source.name, names, fused or {}
         files = map(read_tensors, source.fetch_weight_files())
         self.tensors = {name: tensor for file in files for name, tensor in file.items()}
         if mark := next((mark for mark in _EDM_MARKS if mark in self.tensors), None):
@@ -87,10 +91,18 @@ class DenoiserFile:
             return diffusers_converter(class_name)(checkpoint=prefixed, config=config)
 
         try:
-            return renamed(converted(tensors, convert), self._names)
+            return _unfused(renamed(converted(tensors, convert), self._names), self._fused)
         except (KeyError, IndexError, ValueError, RuntimeError) as error:
             message = f"{self._name} is not a checkpoint of {class_name} ({error!r})."
             raise BadInput("ModelInvalid", message) from error
+
+
+def _unfused(tensors: Tensors, layers: _Fused) -> Tensors:
+    for fused, parts in layers.items():
+        for key in [key for key in tensors if fused in key]:
+            for part, rows in zip(parts, tensors.pop(key).chunk(len(parts)), strict=True):
+                tensors[key.replace(fused, part)] = rows
+    return tensors
 
 
 def _kinds(names: Iterable[str]) -> set[str]:

@@ -41,7 +41,7 @@ class DenoiserSource:
             return None
         is_original = self._stated.get("_class_name") in self._family.original_classes
         if self.weights.is_file or is_original:
-            return DenoiserFile(self.weights, self._family.file_names)
+            return DenoiserFile(self.weights, self._family.file_names, self._family.fused_layers)
         return None
 
     @cached_property

@@ -70,6 +70,8 @@ class Family(ABC):
     original_classes: ClassVar[tuple[str, ...]] = ()  # of a folder with a single file's names
     # Replacements in a single file's names, for what diffusers' converter passes over.
     file_names: ClassVar[dict[str, str]] = {}
+    # Then, for a part of a name that stands for equal layers joined by rows, those layers' parts.
+    fused_layers: ClassVar[dict[str, tuple[str, ...]]] = {}
     unused_tensors: ClassVar[str | None] = None  # matches the names of those that nothing reads
 
     # For a model with a denoiser for each part of the noise levels.

@@ -130,6 +130,19 @@ def read_index(pipeline: ModelSource) -> Config:
     return pipeline.json(index_file(pipeline) or INDEX_FILES[0])
 
 
+def folder_of(source: ModelSource, component: str) -> str | None:
+    """Where a folder keeps a component, if it does. A modular pipeline's index may say that it is
+    in another's folder, as a tokenizer is beside its text encoder."""
+    if source.is_file:
+        return None
+    if source.has(component):
+        return component
+    match read_index(source).get(component) if index_file(source) else None:
+        case [_, _, {"subfolder": str(folder)}] if folder and source.has(folder):
+            return folder
+    return None
+
+
 def numbered(field: str, at: int) -> str:
     """textEncoder, textEncoder2 and so on."""
     return f"{field}{at + 1}" if at else field
@@ -164,8 +177,8 @@ class _Finder:
     def find(self, field: str | None, folder: str) -> ModelSource | None:
         name = self._named.get(field or "")
         source = self._hub.locate(name) if name else self.pipeline
-        if source and not source.is_file and source.has(folder):
-            return source.part(folder)
+        if source and (inside := folder_of(source, folder)):
+            return source.part(inside)
         return source if name else None
 
     def require(self, field: str, folder: str) -> ModelSource:

@@ -8,7 +8,13 @@ import torch
 from stoker_api.diffusion import DiffusionSpec
 from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
-from stoker_worker.diffusion.components import index_file, numbered, read_index, with_revision
+from stoker_worker.diffusion.components import (
+    folder_of,
+    index_file,
+    numbered,
+    read_index,
+    with_revision,
+)
 from stoker_worker.diffusion.denoiser_source import DenoiserSource
 from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.diffusion.experts import SINGLE, find_experts
@@ -88,7 +94,10 @@ class StartingModel:
     def _pipeline_scheduler(self) -> Config:
         pipeline = self.encoder.components.pipeline
         # The family's scheduler must not stand in for one that is only missing from the cache.
-        if pipeline and (pipeline.has("scheduler") or not pipeline.repository.is_whole):
+        names_one = pipeline and "scheduler" in read_index(pipeline)
+        if pipeline and (
+            pipeline.has("scheduler") or (names_one and not pipeline.repository.is_whole)
+        ):
             return pipeline.part("scheduler").json("scheduler_config.json")
         return self.family.scheduler
 
@@ -118,7 +127,7 @@ class StartingModel:
         lacking = {
             field: theirs.get(field) or theirs.get("path")
             for field, folder in folders.items()
-            if not pipeline.has(folder)
+            if folder and not folder_of(pipeline, folder)
         }
         conditioning = described["conditioning"] if described["conditioning"] != "none" else None
         alike = {"maxTokens": described["maxTokens"], "precision": theirs["precision"]}

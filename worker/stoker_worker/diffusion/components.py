@@ -40,17 +40,20 @@ class TextModel(NamedTuple):
         """A model that also sees pictures nests its text model's."""
         return self.network.config.get("text_config", self.network.config)
 
+    @property
+    def depth(self) -> int | None:
+        """The slot's, counted from the first layer."""
+        depth = self.slot.depth
+        return depth if depth is None or depth > 0 else depth + self.config["num_hidden_layers"]
+
     def token_limit(self, max_tokens: int) -> int:
         is_clip = self.slot.class_name.startswith("CLIP")
         return self.config.get("max_position_embeddings", 77) if is_clip else max_tokens
 
     def load(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> TextEncoder:
-        depth = self.slot.depth
-        if depth is not None and depth <= 0:
-            depth += self.config["num_hidden_layers"]
         tokenizer: Any = self.tokenizer and load_tokenizer(self.tokenizer)
         model = self.network.load(
-            dtype, device, depth=depth, sees_pictures=self.slot.processor is not None
+            dtype, device, depth=self.depth, sees_pictures=self.slot.processor is not None
         )
         limit = self.token_limit(max_tokens)
         if self.tokenizer:

@@ -10,11 +10,11 @@ from typing import Any
 import diffusers
 import torch
 
-from stoker_worker.diffusion.components import INDEX_FILES, index_file
+from stoker_worker.diffusion.components import INDEX_FILES, TextModel, index_file
 from stoker_worker.diffusion.denoisers import weights_of
 from stoker_worker.diffusion.given_frames import image_processor
 from stoker_worker.diffusion.starting_model import StartingModel
-from stoker_worker.weights import Config, Tensors
+from stoker_worker.weights import Config, Tensors, language_models
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import load_tensors, load_tokenizer
 from stoker_worker.weights.location import ModelSource
@@ -22,6 +22,7 @@ from stoker_worker.weights.network import Network
 
 _CPU = torch.device("cpu")
 _LEFT_OUT = ("safety_checker", "feature_extractor")
+_FINAL_NORM = "language_model.norm.weight"
 _PLAIN_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors")
 _SETTINGS = re.compile(r"[^.]+\.(json|model|txt|spm|jinja|safetensors\.index\.json)")
 
@@ -60,13 +61,35 @@ class PipelineExport:
         components = self._components
         self._write_network("vae", components.vae, torch.float32)
         for text in components.text:
-            self._write_network(text.slot.folder, text.network, self._dtype)
+            if text.slot.class_name not in language_models.MODEL_TYPES:
+                self._write_network(text.slot.folder, text.network, self._dtype)
+            elif not self._copy(text.slot.folder, text.network.source):
+                self._save(text.slot.folder, self._language_model(text))
             folder = text.slot.tokenizer
             if folder and text.tokenizer and not self._copy(folder, text.tokenizer):
                 self._save(folder, load_tokenizer(text.tokenizer))
         if vision := components.image_encoder:
             self._write_network("image_encoder", vision, self._dtype)
             self._save("image_processor", image_processor(vision, components.image_processor))
+
+    def _language_model(self, text: TextModel) -> Any:
+        """A file may end at the deepest layer that is read. transformers puts its last hidden state
+        through the final norm, so such a model needs a further layer to give the same numbers."""
+        tensors, layers = text.network.tensors(), text.config["num_hidden_layers"]
+        is_whole = language_models.layers_in(tensors) >= layers and _FINAL_NORM in tensors
+        depth = None if is_whole else text.depth
+        sees = "vision_config" in text.network.config
+        sees &= "vision" in map(language_models.section_of, tensors)
+        model = text.network.load(self._dtype, _CPU, depth=depth, sees_pictures=sees)
+        if depth is not None:
+            if depth == text.slot.depth:  # or else the pipeline counts back from the last layer
+                layers = depth + 1
+            self._hub.note(
+                "text encoder",
+                f"{text.network.source.name} lacks its last layers. The export's copy encodes "
+                "prompts as in training, but cannot write text, as prompt upsampling needs.",
+            )
+        return language_models.filled_out(model, layers)
 
     def _write_index(self, conditioning: str) -> None:
         family, pipeline = self._base.family, self._components.pipeline
@@ -94,7 +117,7 @@ class PipelineExport:
 
     def _write_network(self, folder: str, network: Network, dtype: torch.dtype) -> None:
         if not self._copy(folder, network.source):
-            self._save(folder, network.load(dtype, _CPU, sees_pictures=True))
+            self._save(folder, network.load(dtype, _CPU))
 
     def _save(self, folder: str, component: Any) -> None:
         component.save_pretrained(self._folder / folder)

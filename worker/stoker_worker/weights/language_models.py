@@ -99,6 +99,40 @@ def load_language_model(
     return model.eval().to(device)
 
 
+def layers_in(weights: Tensors) -> int:
+    return len({match[1] for key in weights if (match := re.match(LAYER, key))})
+
+
+def filled_out(model: Any, layers: int) -> Any:
+    """What `load_language_model` gave, as a model of so many layers with no weight missing.
+
+    Its head is its embedding. Whatever else it lacked is zeros, so an added layer changes nothing.
+    """
+    from accelerate import init_empty_weights
+
+    settings = copy.deepcopy(model.config)
+    text = settings.get_text_config()
+    if getattr(text, "layer_types", None):
+        text.layer_types += text.layer_types[-1:] * (layers - text.num_hidden_layers)
+    text.num_hidden_layers = layers
+    settings.tie_word_embeddings = text.tie_word_embeddings = True
+    held = model.state_dict()
+    if "vision" not in map(section_of, with_common_names(held)):
+        for count in ("depth", "num_hidden_layers"):
+            if hasattr(getattr(settings, "vision_config", None), count):
+                setattr(settings.vision_config, count, 0)
+    with init_empty_weights():
+        whole = type(model)(settings)
+    lacking = {
+        key: torch.zeros(each.shape, dtype=model.dtype)
+        for key, each in whole.state_dict().items()
+        if key not in held
+    }
+    whole.load_state_dict(held | lacking, assign=True)
+    whole.tie_weights()
+    return whole
+
+
 def _empty_model(model_class: Any, settings: Any, depth: int | None, sees_pictures: bool) -> Any:
     from accelerate import init_empty_weights
 
@@ -123,8 +157,7 @@ def _empty_model(model_class: Any, settings: Any, depth: int | None, sees_pictur
 
 
 def _require_layers(weights: Tensors, name: str, needed: int) -> None:
-    held = len({match[1] for key in weights if (match := re.match(LAYER, key))})
-    if held < needed:
+    if (held := layers_in(weights)) < needed:
         raise BadInput(
             "ModelInvalid",
             f"{name} has {held} layers, but this family reads {needed}. Use a whole copy of the "

@@ -40,7 +40,13 @@ class PipelineExport:
         self._save("scheduler", scheduler)
         self._write_denoisers(weights)
         self._write_encoders()
-        self._write_index(conditioning)
+        entries = self._base.family.pipeline_entries(self._base.config, conditioning)
+        stock = getattr(diffusers, entries["_class_name"])
+        head = {"_class_name": stock.__name__, "_diffusers_version": diffusers.__version__}
+        if issubclass(stock, diffusers.ModularPipeline):
+            self._write_json(INDEX_FILES[1], {**head, **self._modular_index(stock, entries)})
+        else:
+            self._write_json(INDEX_FILES[0], {**head, **self._index(stock, entries)})
 
     def _write_denoisers(self, weights: Tensors) -> None:
         base = self._base
@@ -68,6 +74,9 @@ class PipelineExport:
             folder = text.slot.tokenizer
             if folder and text.tokenizer and not self._copy(folder, text.tokenizer):
                 self._save(folder, load_tokenizer(text.tokenizer))
+                if processor := self._base.family.tokenizer_processor:
+                    self._write_json(f"{folder}/preprocessor_config.json", processor)
+                    self._written[folder] = ["transformers", processor["processor_class"]]
         if vision := components.image_encoder:
             self._write_network("image_encoder", vision, self._dtype)
             self._save("image_processor", image_processor(vision, components.image_processor))
@@ -91,11 +100,10 @@ class PipelineExport:
             )
         return language_models.filled_out(model, layers)
 
-    def _write_index(self, conditioning: str) -> None:
+    def _index(self, stock: Any, entries: Config) -> Config:
         family, pipeline = self._base.family, self._components.pipeline
-        entries = family.pipeline_entries(self._base.config, conditioning)
         index = {**self._source_index, **entries, "requires_safety_checker": False}
-        taken = inspect.signature(getattr(diffusers, entries["_class_name"])).parameters
+        taken = inspect.signature(stock).parameters
         denoisers = [each[0] for each in family.expert_folders.values()]
         for name in taken.keys() - {*self._written, *denoisers, *_LEFT_OUT}:
             if pipeline and isinstance(index.get(name), list) and pipeline.has(name):
@@ -106,9 +114,28 @@ class PipelineExport:
             for name, each in taken.items()
             if each.default is each.empty or isinstance(index.get(name), list)
         }
-        head = {"_class_name": entries["_class_name"], "_diffusers_version": diffusers.__version__}
-        document = json.dumps(head | absent | kept | self._written, indent=2, sort_keys=True)
-        (self._folder / INDEX_FILES[0]).write_text(document + "\n")
+        return absent | kept | self._written
+
+    def _modular_index(self, stock: Any, entries: Config) -> Config:
+        """Each entry says which repository its component comes from. Ours name none: diffusers
+        then reads the folder that the index is in, and has no original to fall back on.
+
+        A component that the pipeline takes from elsewhere, such as a prompt upsampler, stays there.
+        """
+        pipeline, index = self._components.pipeline, self._source_index
+        for name in sorted(index.keys() - self._written.keys()):
+            if pipeline and isinstance(index[name], list) and pipeline.has(name):
+                self._copy(name, pipeline.part(name), as_it_is=True)
+        nowhere = {"pretrained_model_name_or_path": None, "revision": None, "variant": None}
+        own = {
+            name: [*kind, {**nowhere, "subfolder": name, "type_hint": kind}]
+            for name, kind in self._written.items()
+        }
+        kept = {name: each for name, each in index.items() if not name.startswith("_")}
+        return {**kept, **entries, **own, "_blocks_class_name": stock.default_blocks_name}
+
+    def _write_json(self, name: str, document: Config) -> None:
+        (self._folder / name).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
 
     @property
     def _source_index(self) -> Config:
@@ -127,7 +154,8 @@ class PipelineExport:
     def _copy(self, folder: str, source: ModelSource, as_it_is: bool = False) -> bool:
         """False unless it is the pipeline's own, with any weights as plain safetensors."""
         pipeline, entry = self._components.pipeline, self._source_index.get(folder)
-        if not (pipeline and entry and entry[0] and pipeline.has(folder)):
+        kind = entry and _class_in(entry)
+        if not (pipeline and kind and kind[0] and pipeline.has(folder)):
             return False
         if source.location != pipeline.part(folder).location:
             return False
@@ -139,5 +167,10 @@ class PipelineExport:
         (self._folder / folder).mkdir()
         for file in [*settings, *weights]:
             shutil.copyfile(file, self._folder / folder / file.name)
-        self._written[folder] = entry
+        self._written[folder] = kind
         return True
+
+
+def _class_in(entry: list[Any]) -> list[Any]:
+    """Its library and name. A modular index has them first only if the component was loaded."""
+    return entry[:2] if entry[0] or len(entry) < 3 else entry[2].get("type_hint")

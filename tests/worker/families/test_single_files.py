@@ -12,6 +12,7 @@ from stoker_api.encoder import EncoderSpec
 from stoker_worker.diffusion.denoiser_source import DenoiserSource
 from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.weights.hub import Hub
+from stoker_worker.weights.location import ModelSource
 from support.diffusion import build_task
 from support.families import CASES
 from support.pipelines import in_scaled_fp8, save_tensors
@@ -29,7 +30,6 @@ def save_shapes(tensors, file):
     with file.open("wb") as stream:
         stream.write(struct.pack("<Q", len(text)) + text)
         stream.truncate(8 + len(text) + end)
-    return str(file)
 
 
 @pytest.mark.parametrize("kind", _LONE)
@@ -55,16 +55,21 @@ def test_a_scaled_fp8_file_loads_as_the_weights_that_it_stands_for(kind, studies
 @pytest.mark.parametrize(
     "kind", [kind for kind, case in CASES.items() if case.parameters and kind != "pixart"]
 )
-def test_each_published_size_is_known_by_its_shapes(kind, studies, tmp_path):
+def test_each_published_size_is_known_by_its_shapes(kind, studies, tmp_path, monkeypatch):
     encoder = Encoder(EncoderSpec(path=str(studies(kind).model)), Hub())
     encoder.components = replace(encoder.components, pipeline=None)
     model_class = getattr(diffusers, encoder.family.denoiser_class)
     for size, config in encoder.family.published.items():
         with torch.device("meta"):
             model = model_class(**config)
-        file = save_shapes(CASES[kind].in_single_file(model), tmp_path / f"{size}.safetensors")
+        # In pieces, since Linux refuses to map one file that is larger than the machine's memory.
+        tensors = list(CASES[kind].in_single_file(model).items())
+        files = [tmp_path / f"{size}-{at}.safetensors" for at in range(7)]
+        for at, file in enumerate(files):
+            save_shapes(dict(tensors[at :: len(files)]), file)
+        monkeypatch.setattr(ModelSource, "fetch_weight_files", lambda _, files=files: files)
 
-        found = DenoiserSource(Hub().locate(file), {}, encoder).config
+        found = DenoiserSource(Hub().locate(str(files[0])), {}, encoder).config
 
         expected = {name: model.config[name] for name in found}
         assert json.loads(json.dumps(found)) == json.loads(json.dumps(expected))

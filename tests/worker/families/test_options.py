@@ -1,11 +1,13 @@
 """What holds for any family: noise ranges, helper LoRAs, and the size of text caches."""
 
 import ast
+import json
 import math
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -13,9 +15,12 @@ from safetensors.torch import load_file
 import stoker_api
 import stoker_worker
 from stoker_api.diffusion import DiffusionSpec
+from stoker_api.encoder import EncoderSpec
 from stoker_worker.dataset import Dataset
+from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.diffusion.objective import Objective
 from stoker_worker.families import all_families
+from stoker_worker.weights.hub import Hub
 from support.checks import relative_error
 from support.diffusion import losses, train
 from support.encoding import encode
@@ -104,6 +109,38 @@ def test_text_is_stored_as_it_was_made_unless_fastvideo_or_the_user_needs_float3
     assert (half.dtype, whole.dtype, passes["clips"]) == (torch.bfloat16, torch.float32, 0)
     assert relative_error(half, whole) < 0.02
     assert stored("flux", "flux").dtype == torch.float32 and not passes["captions"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"), [("sdxl", 1), ("flux2-klein", 27), ("flux2", 30), ("flux3", 32)]
+)
+def test_a_text_encoder_has_no_layer_past_the_deepest_that_is_read(kind, layers, studies):
+    components = Encoder(EncoderSpec(path=str(studies(kind).model)), Hub()).components
+
+    model = components.load_text(torch.float32, torch.device("cpu"))[0].model
+
+    assert components.text[0].config["num_hidden_layers"] > layers
+    assert sum(name.endswith("self_attn") for name, _ in model.named_modules()) == layers
+
+
+@pytest.mark.parametrize("kind", ["qwen-image-edit", "qwen-image-2.1-references"])
+def test_an_editor_that_came_as_parts_is_exported_with_a_processor(kind, studies, tmp_path):
+    study, pipeline = studies(kind), studies(kind).case.pipeline()
+    pipeline.processor.tokenizer.save_pretrained(tmp_path / "tokenizer")
+    parts = {"vae": f"{study.model}/vae", "textEncoder": f"{study.model}/text_encoder"}
+    parts |= {"tokenizer": str(tmp_path / "tokenizer"), "family": study.case.family}
+    encode(study.encode_spec(tmp_path / "data", model=parts))
+    fields = {"model": f"{study.model}/transformer", "datasets": [{"path": str(tmp_path / "data")}]}
+
+    train(study.train_spec(tmp_path / "run", **fields))
+
+    model = tmp_path / "run/model"
+    index = json.loads((model / "model_index.json").read_text())
+    assert index["processor"] == ["transformers", type(pipeline.processor).__name__]
+    pictures = transformers.Qwen2VLImageProcessorPil.from_pretrained(model / "processor")
+    assert pictures.patch_size == pipeline.processor.image_processor.patch_size
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model / "processor")
+    assert tokenizer.get_vocab() == pipeline.processor.tokenizer.get_vocab()
 
 
 def test_no_code_outside_a_familys_file_names_it():

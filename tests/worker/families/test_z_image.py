@@ -13,10 +13,3 @@ def test_a_tokenizer_without_a_chat_template_is_refused(studies, tmp_path):
     model = {"path": str(study.model), "tokenizer": str(tmp_path / "plain")}
     with pytest.raises(BadInput, match=r"chat template.*model\.tokenizer"):
         encode(study.encode_spec(tmp_path / "dataset", model=model))
-
-
-def test_more_tokens_than_it_has_positions_for_are_refused(studies, tmp_path):
-    study = studies("z-image")
-    model = {"path": str(study.model), "maxTokens": 1505}
-    with pytest.raises(BadInput, match="maxTokens is 1505"):
-        encode(study.encode_spec(tmp_path / "dataset", model=model))

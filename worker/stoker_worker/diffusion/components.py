@@ -97,7 +97,7 @@ def locate_components(spec: EncoderSpec, hub: Hub) -> Components:
     kind = _family(spec, index)
     vae = Network(kind.vae_class, finder.require("vae", "vae"), kind.vae_settings)
     family = kind(index, vae.config)
-    text = [finder.text_model(at, slot) for at, slot in enumerate(family.text_slots)]
+    text = [finder.text_model(at, slot, family) for at, slot in enumerate(family.text_slots)]
     if len(text) < 2 and spec.text_encoder_2:
         message = f"{family.name} has one text encoder, so remove model.textEncoder2."
         raise BadInput("ModelInvalid", message)
@@ -192,7 +192,7 @@ class _Finder:
             raise self.pipeline.repository.lacks(message)
         raise BadInput("ModelIncomplete", message)
 
-    def text_model(self, at: int, slot: TextSlot) -> TextModel:
+    def text_model(self, at: int, slot: TextSlot, family: Family) -> TextModel:
         field, tokenizer_field = numbered("textEncoder", at), numbered("tokenizer", at)
         network = Network(slot.class_name, self.require(field, slot.folder))
         tokenizer = None
@@ -204,7 +204,9 @@ class _Finder:
         if slot.processor:
             places = [self.find(each, slot.processor) for each in (tokenizer_field, field, None)]
             holding = (p for p in places if p and not p.is_file and p.has(_PICTURE_SETTINGS))
-            settings = next((place.json(_PICTURE_SETTINGS) for place in holding), {})
+            settings = next(
+                (place.json(_PICTURE_SETTINGS) for place in holding), family.processor_settings
+            )
         return TextModel(slot, network, tokenizer, settings)
 
 

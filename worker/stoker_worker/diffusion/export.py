@@ -71,15 +71,26 @@ class PipelineExport:
                 self._write_network(text.slot.folder, text.network, self._dtype)
             elif not self._copy(text.slot.folder, text.network.source):
                 self._save(text.slot.folder, self._language_model(text))
-            folder = text.slot.tokenizer
-            if folder and text.tokenizer and not self._copy(folder, text.tokenizer):
-                self._save(folder, load_tokenizer(text.tokenizer))
-                if processor := self._base.family.tokenizer_processor:
-                    self._write_json(f"{folder}/preprocessor_config.json", processor)
-                    self._written[folder] = ["transformers", processor["processor_class"]]
+            self._write_tokenizer(text)
         if vision := components.image_encoder:
             self._write_network("image_encoder", vision, self._dtype)
             self._save("image_processor", image_processor(vision, components.image_processor))
+
+    def _write_tokenizer(self, text: TextModel) -> None:
+        """Also inside a processor, for a pipeline that has one."""
+        slot, pipeline = text.slot, self._components.pipeline
+        if not (slot.tokenizer and text.tokenizer):
+            return
+        settings = {**self._base.family.processor_settings, **text.picture_settings}
+        processor = slot.processor or slot.tokenizer
+        for folder in dict.fromkeys([slot.tokenizer, processor]):
+            is_own = pipeline and folder != slot.tokenizer and pipeline.has(folder)
+            if self._copy(folder, pipeline.part(folder) if pipeline and is_own else text.tokenizer):
+                continue
+            self._save(folder, load_tokenizer(text.tokenizer))
+            if settings and folder == processor:
+                self._write_json(f"{folder}/preprocessor_config.json", settings)
+                self._written[folder] = ["transformers", settings["processor_class"]]
 
     def _language_model(self, text: TextModel) -> Any:
         """A file may end at the deepest layer that is read. transformers puts its last hidden state
@@ -106,13 +117,13 @@ class PipelineExport:
         taken = inspect.signature(stock).parameters
         denoisers = [each[0] for each in family.expert_folders.values()]
         for name in taken.keys() - {*self._written, *denoisers, *_LEFT_OUT}:
-            if pipeline and isinstance(index.get(name), list) and pipeline.has(name):
+            if pipeline and _is_component(index.get(name)) and pipeline.has(name):
                 self._copy(name, pipeline.part(name), as_it_is=True)  # such as a vocoder
-        kept = {k: v for k, v in index.items() if k in taken and not isinstance(v, list)}
+        kept = {k: v for k, v in index.items() if k in taken and not _is_component(v)}
         absent = {
             name: [None, None]
             for name, each in taken.items()
-            if each.default is each.empty or isinstance(index.get(name), list)
+            if each.default is each.empty or _is_component(index.get(name))
         }
         return absent | kept | self._written
 
@@ -124,7 +135,7 @@ class PipelineExport:
         """
         pipeline, index = self._components.pipeline, self._source_index
         for name in sorted(index.keys() - self._written.keys()):
-            if pipeline and isinstance(index[name], list) and pipeline.has(name):
+            if pipeline and _is_component(index[name]) and pipeline.has(name):
                 self._copy(name, pipeline.part(name), as_it_is=True)
         nowhere = {"pretrained_model_name_or_path": None, "revision": None, "variant": None}
         own = {
@@ -169,6 +180,11 @@ class PipelineExport:
             shutil.copyfile(file, self._folder / folder / file.name)
         self._written[folder] = kind
         return True
+
+
+def _is_component(entry: Any) -> bool:
+    """An index lists a component as its library and class. Other lists are options."""
+    return isinstance(entry, list) and bool(entry) and isinstance(entry[0], str | None)
 
 
 def _class_in(entry: list[Any]) -> list[Any]:

@@ -53,7 +53,7 @@ class Flux3(Family):
     pipelines = ("Flux3ModularPipeline", "Flux3DistilledModularPipeline")
     vae_class = "AutoencoderKLFlux2"
     text_slots = (TextSlot("Qwen3VLForConditionalGeneration", depth=_TEXT_LAYERS[-1]),)
-    tokenizer_processor = {
+    processor_settings = {
         "processor_class": "Qwen3VLProcessor",
         "image_processor_type": "Qwen2VLImageProcessor",
         "video_processor_type": "Qwen3VLVideoProcessor",

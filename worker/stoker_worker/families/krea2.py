@@ -94,9 +94,11 @@ class Krea2(Family):
         }
 
     def pipeline_entries(self, denoiser_config: Config, conditioning: str) -> Config:
-        # As a tuple, since a list in an index names a component.
         layers = {"text_encoder_select_layers": self._layers}
         return {**super().pipeline_entries(denoiser_config, conditioning), **layers}
+
+    def is_step_distilled(self, denoiser_config: Config) -> bool:
+        return self._is_turbo
 
     def default_guidance(self, denoiser_config: Config) -> float:
         return 1.0 if self._is_turbo else self.guidance

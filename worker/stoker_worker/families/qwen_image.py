@@ -93,6 +93,12 @@ class QwenImageEdit(QwenImage):
     name = "qwen-image-edit"
     pipelines: ClassVar[tuple[str, ...]] = ("QwenImageEditPipeline",)
     text_slots = (TextSlot(_TEXT_CLASS, processor="processor"),)
+    processor_settings = {
+        "processor_class": "Qwen2VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "min_pixels": 56**2,
+        "max_pixels": 3584**2,
+    }
     max_tokens = 1024
     template_tokens = 0
     references: ClassVar[range] = range(1, 2)

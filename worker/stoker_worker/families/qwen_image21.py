@@ -21,8 +21,6 @@ from stoker_worker.weights import Config, Tensors
 
 _TURN = "<|im_start|>"
 _PICTURE = "<image{}><|vision_start|><|image_pad|><|vision_end|>"
-# Qwen3-VL's, for a text encoder that comes without its processor.
-_PICTURE_SETTINGS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 class QwenImage21(Family):
@@ -34,6 +32,15 @@ class QwenImage21(Family):
             "Qwen3VLForConditionalGeneration", tokenizer="processor", depth=0, processor="processor"
         ),
     )
+    processor_settings = {
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "patch_size": 16,
+        "min_pixels": 256**2,
+        "max_pixels": 4096**2,
+    }
     denoiser_class = "QwenImage21Transformer2DModel"
     text_width = "context_in_dim"
     published = {"7B": {}}
@@ -66,7 +73,7 @@ class QwenImage21(Family):
         self, caption: str, pictures: list[Image], encoders: list[TextEncoder]
     ) -> Tensors:
         # A picture that was resized would no longer have its latent's number of tokens.
-        settings = {**_PICTURE_SETTINGS, **encoders[0].picture_settings, "do_resize": False}
+        settings = {**encoders[0].picture_settings, "do_resize": False}
         encoder = replace(encoders[0], picture_settings=settings)
         labels = " ".join(_PICTURE.format(at + 1) for at in range(len(pictures)))
         template = _stock().prompt_template_ti2i.replace(_PICTURE.format(1), labels)
@@ -94,11 +101,6 @@ class QwenImage21(Family):
             "out_channels": channels,
             "context_in_dim": text["text_embedding"][-1],
         }
-
-    def pipeline_entries(self, denoiser_config: Config, conditioning: str) -> Config:
-        # As a tuple, since a list in an index names a component.
-        levels = {"sample_sigmas": tuple(self.index.get("sample_sigmas") or ()) or None}
-        return {**super().pipeline_entries(denoiser_config, conditioning), **levels}
 
     def log_shift(self, scheduler_config: Config, tokens: float, steps: int | None) -> float:
         """Each cell of the latent is a token."""

@@ -16,7 +16,7 @@ class StableDiffusionXL(StableDiffusion):
     pipelines = ("StableDiffusionXLPipeline",)
     vae_settings = {"scaling_factor": 0.13025}
     text_slots = (
-        TextSlot("CLIPTextModel"),
+        TextSlot("CLIPTextModel", depth=-1),
         TextSlot("CLIPTextModelWithProjection", "text_encoder_2", "tokenizer_2"),
     )
     published = {
@@ -45,7 +45,7 @@ class StableDiffusionXL(StableDiffusion):
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
         small, large = (each.padded(captions, output_hidden_states=True) for each in encoders)
-        states = torch.cat([small.hidden_states[-2], large.hidden_states[-2]], dim=-1)
+        states = torch.cat([small.last_hidden_state, large.hidden_states[-2]], dim=-1)
         return [
             {"text_embedding": row, "pooled_embedding": pooled}
             for row, pooled in zip(states, large.text_embeds, strict=True)

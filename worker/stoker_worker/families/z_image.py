@@ -8,14 +8,9 @@ from typing import Any
 
 import torch
 
-from stoker_api.protocol import BadInput
 from stoker_worker.families.common.family import Family, Shapes
 from stoker_worker.families.common.text_encoder import TextEncoder, TextSlot, without_padding
 from stoker_worker.weights import Config, Tensors
-
-# The denoiser has 1536 positions. It pads a caption to a multiple of 32, and the picture follows.
-_POSITIONS = 1536
-_MOST_TOKENS = _POSITIONS - 32
 
 
 class ZImage(Family):
@@ -25,7 +20,7 @@ class ZImage(Family):
     text_slots = (TextSlot("Qwen3Model", depth=-1),)
     denoiser_class = "ZImageTransformer2DModel"
     text_width = "cap_feat_dim"
-    published = {"6B": {"axes_lens": [_POSITIONS, 512, 512]}}
+    published = {"6B": {"axes_lens": [1536, 512, 512]}}
     packs_tokens = True
     template_tokens = 8
     scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0}
@@ -40,11 +35,10 @@ class ZImage(Family):
 
     def encode_text(self, captions: Sequence[str], encoders: list[TextEncoder]) -> list[Tensors]:
         (encoder,) = encoders
-        _require_usable(encoder)
-        turns = [[{"role": "user", "content": caption}] for caption in captions]
-        texts = encoder.tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=True, enable_thinking=True
-        )
+        turns = ([{"role": "user", "content": caption}] for caption in captions)
+        texts = [
+            encoder.chat(turn, add_generation_prompt=True, enable_thinking=True) for turn in turns
+        ]
         tokens = encoder.tokenize(texts)
         rows = without_padding(encoder.hidden_states(tokens)[-1], tokens)
         return [{"text_embedding": row} for row in rows]
@@ -62,18 +56,3 @@ class ZImage(Family):
 
     def input_config(self, channels: int, text: Shapes, chosen: Config) -> Config:
         return {"in_channels": channels, "cap_feat_dim": text["text_embedding"][-1]}
-
-
-def _require_usable(encoder: TextEncoder) -> None:
-    if not encoder.tokenizer.chat_template:
-        raise BadInput(
-            "ModelInvalid",
-            "Z-Image puts each caption into its tokenizer's chat template, but this tokenizer has "
-            "none. Set model.tokenizer to Qwen3's own, such as Qwen/Qwen3-4B.",
-        )
-    if encoder.max_tokens > _MOST_TOKENS:
-        raise BadInput(
-            "ModelInvalid",
-            f"model.maxTokens is {encoder.max_tokens}, but Z-Image has positions for only "
-            f"{_MOST_TOKENS} tokens. Lower it.",
-        )

@@ -74,7 +74,8 @@ class Network:
 
         A decoder-only language model comes without its head, and without its vision tower unless
         it `sees_pictures`. With a `depth` it has only so many layers and no final norm, so each
-        of its hidden states is what the whole model has after as many layers.
+        of its hidden states is what the whole model has after as many layers. The same goes
+        for the layers of a CLIP text model.
         """
         in_diffusers = self.class_name.startswith(("Autoencoder", "LTX2"))
         library = importlib.import_module("diffusers" if in_diffusers else "transformers")
@@ -92,7 +93,7 @@ class Network:
                 sees_pictures=sees_pictures,
             )
         if depth is not None:
-            raise ValueError(f"A {self.class_name} cannot be loaded to a depth.")
+            return _cut_clip(self.load(dtype, torch.device("cpu")), depth).to(device)
         unused = _OTHER_HALVES.get(self.class_name)
         if not self.source.is_file:
             model = load_pretrained(model_class, self.source, dtype, unused=unused)
@@ -174,6 +175,12 @@ class Network:
                 f"{self.source.name} is a {found} model, but this family needs a "
                 f"{self.class_name} there. Check model.family and the part's path.",
             )
+
+
+def _cut_clip(model: Any, depth: int) -> Any:
+    text = getattr(model, "text_model", model)
+    text.encoder.layers, text.final_layer_norm = text.encoder.layers[:depth], torch.nn.Identity()
+    return model
 
 
 def held_inside(class_name: str, source: ModelSource) -> bool:

@@ -29,8 +29,8 @@ class Family(ABC):
     vae_settings: ClassVar[Config] = {}  # what a VAE that comes as one file cannot say of itself
     text_slots: tuple[TextSlot, ...]
     text_options: tuple[Any, ...] = ()  # whatever in the pipeline's index changes the cached text
-    # If the pipeline's tokenizer must be inside a processor, that one's preprocessor_config.json.
-    tokenizer_processor: ClassVar[Config] = {}
+    # If the pipeline has a processor: its preprocessor_config.json, for a model that comes as parts.
+    processor_settings: ClassVar[Config] = {}
     denoiser_class: ClassVar[str]
     denoiser_folder: ClassVar[str] = "transformer"
     text_width: ClassVar[str] = "joint_attention_dim"  # the entry of its config that holds this

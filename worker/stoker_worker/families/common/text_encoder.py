@@ -64,7 +64,7 @@ class TextEncoder:
         states = self.hidden_states(inputs)
         return torch.cat([states[layer] for layer in layers], dim=-1)
 
-    def chat(self, messages: list[Config], **options: Any) -> str:
+    def chat(self, messages: Sequence[Config], **options: Any) -> str:
         """The text that the tokenizer's chat template makes of them."""
         if not self.tokenizer.chat_template:
             raise BadInput(

@@ -358,6 +358,13 @@ spec:
                     description: 'For editing models: a template for each picture that the model is given,
                       such as "before/{name}". Each keeps a shape of its own. A blank cell of a table
                       leaves that one out.'
+                  mask:
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    description: 'A template for a picture that says what counts in the loss: "masks/{stem}.png".
+                      White counts, and black does not. A sample without one counts whole. Defaults to
+                      OneTrainer''s NAME-masklabel.png beside the media file.'
                   caption:
                     description: Where each sample's caption comes from.
                     properties:

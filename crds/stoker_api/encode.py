@@ -134,6 +134,10 @@ class Source(Model):
     references: Annotated[list[Location], Field(min_length=1, max_length=8)] | None = None
     """For editing models: a template for each picture that the model is given, such as
     "before/{name}". Each keeps a shape of its own. A blank cell of a table leaves that one out."""
+    mask: Location | None = None
+    """A template for a picture that says what counts in the loss: "masks/{stem}.png". White
+    counts, and black does not. A sample without one counts whole. Defaults to OneTrainer's
+    NAME-masklabel.png beside the media file."""
     caption: Caption = Caption()
     """Where each sample's caption comes from."""
 

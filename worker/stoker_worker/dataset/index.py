@@ -72,6 +72,7 @@ class Record:
     reason: str = ""
     text: str = ""  # the key of the caption and the weights that made the text tensors
     tokens: int = 0
+    repeats: int = 1  # in each epoch
     caption_file: str = ""
     caption_is_cut: bool = False  # it has more tokens than the text encoder takes
     streams: dict[str, Media] = field(default_factory=dict)

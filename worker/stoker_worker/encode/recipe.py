@@ -103,7 +103,7 @@ class Recipe:
         """For each stream, as if it were the only one."""
         limit = self.spec.decoding.max_pixels
         return {
-            stream: Request(source.resolve(file.path), self.framing, self.timing, limit, sample.id)
+            stream: Request(file.location(source), self.framing, self.timing, limit, sample.id)
             for stream, file in zip(self.streams, sample.files, strict=True)
         }
 
@@ -111,7 +111,7 @@ class Recipe:
         self, source: Store, file: SourcePath, target: Row | Cut, decoders: DecoderPool
     ) -> Request:
         """It opens the file, whose shape decides how it is fitted."""
-        request = Request(source.resolve(file.path), Framing(), None, self.spec.decoding.max_pixels)
+        request = Request(file.location(source), Framing(), None, self.spec.decoding.max_pixels)
         size = ask_decoder(file, partial(decoders.survey, request)).size
         fitted = Framing((target.width, target.height), stretch=self.framing.stretch)
         multiple = self._encoder.geometry.multiple_of

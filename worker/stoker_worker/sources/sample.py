@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from stoker_worker.dataset.index import Record
 from stoker_worker.media.pool import DecoderDied
 from stoker_worker.media.request import Skipped, Unusable
+from stoker_worker.storage import Store
 
 T = TypeVar("T")
 
@@ -13,6 +14,10 @@ T = TypeVar("T")
 class SourcePath(NamedTuple):
     path: str  # under the source, unless a table names a file elsewhere
     version: str  # its size, and its mtime or ETag
+
+    def location(self, source: Store) -> str:
+        """Where a decoder finds its bytes."""
+        return source.resolve(self.path)
 
 
 class Earlier(NamedTuple):
@@ -29,6 +34,9 @@ class Sample(NamedTuple):
     caption: str = ""  # without its prefix
     caption_file: str = ""  # if set, the worker reads the caption from it
     references: tuple[SourcePath, ...] = ()
+    mask: SourcePath | None = None
+    repeats: int = 1  # in each epoch, as its layout asks
+    per_line: bool = False  # its layout lists several captions, which are the lines of `caption`
     earlier: Earlier | None = None
     suspect: bool = False  # its worker died while holding it
 
@@ -38,7 +46,8 @@ class Sample(NamedTuple):
         files = [SourcePath(*file) for file in sample.files]
         references = tuple(SourcePath(*file) for file in sample.references)
         earlier = sample.earlier and Earlier(*sample.earlier)
-        return sample._replace(files=files, references=references, earlier=earlier)
+        mask = sample.mask and SourcePath(*sample.mask)
+        return sample._replace(files=files, references=references, mask=mask, earlier=earlier)
 
 
 class Excluded(Exception):

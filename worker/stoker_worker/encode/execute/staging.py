@@ -37,6 +37,7 @@ def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: s
         stamp=sample.stamp,
         job=prepared.job,
         text=prepared.text_key,
+        repeats=sample.repeats,
         caption_file=printable(sample.caption_file),
         caption_is_cut=prepared.caption_is_cut,
         tokens=text[TEXT].shape[0],

@@ -29,7 +29,7 @@ class Family(ABC):
     vae_settings: ClassVar[Config] = {}  # what a VAE that comes as one file cannot say of itself
     text_slots: tuple[TextSlot, ...]
     text_options: tuple[Any, ...] = ()  # whatever in the pipeline's index changes the cached text
-    # If the pipeline has a processor: its preprocessor_config.json, for a model that comes as parts.
+    # If the pipeline has a processor: its preprocessor_config.json, for a model given as parts.
     processor_settings: ClassVar[Config] = {}
     denoiser_class: ClassVar[str]
     denoiser_folder: ClassVar[str] = "transformer"

@@ -28,6 +28,9 @@ class Dataset(Model):
     """For image-to-video models: the stream that the model is given, whole."""
     repeats: Annotated[int, Field(ge=1, le=10_000)] = 1
     """How many times an epoch trains each sample."""
+    weight: Positive | None = None
+    """Scales these samples' loss, as for pictures that only preserve what the model knew. Defaults
+    to 1."""
 
 
 class DiffusionLora(Lora):

@@ -46,6 +46,18 @@ FrameRate = Annotated[
 ]
 
 
+class GenerateCaption(Model):
+    """A vision-language model captions the samples that have none. The captions are kept in the
+    output's captions/, where they may be corrected, and are not made again."""
+
+    model: Location
+    """A hub id or a folder, of a model that transformers runs without code of the model's own."""
+    prompt: str | None = Field(None, min_length=1, max_length=4096)
+    """What the model is asked. By default, to describe the sample in one or two sentences."""
+    max_tokens: int = Field(128, ge=1, le=2048)
+    """The longest caption. One that is cut loses its unfinished sentence."""
+
+
 class Caption(Model):
     """Where each sample's caption comes from. By default: a table's caption, text or prompt
     column, and without one the .txt file beside the media file."""
@@ -74,6 +86,11 @@ class Caption(Model):
     missing: Literal["skip", "fail", "empty"] = "skip"
     """For a sample whose caption is absent or blank: skip it, count it as failed, or encode it
     with the prefix alone."""
+    per_line: bool = False
+    """Each line of a caption is a caption of its own, with the prefix. They take turns over the
+    epochs."""
+    generate: GenerateCaption | None = None
+    """Caption the samples that have none."""
 
 
 class Source(Model):
@@ -149,6 +166,10 @@ class Size(Model):
         Rule("has(self.width) == has(self.height)", "set both width and height"),
         Rule("!has(self.width) || !has(self.resolution)", "set width and height, or resolution"),
         Rule("!has(self.width) || !has(self.multipleOf)", "multipleOf is for aspect buckets"),
+        Rule(
+            "!has(self.resolutions) || !(has(self.width) || has(self.resolution))",
+            "set resolutions without resolution, width and height",
+        ),
     )
 
     width: Side | None = None
@@ -157,6 +178,8 @@ class Size(Model):
     """A fixed height, in pixels."""
     resolution: Side | None = None
     """Aspect buckets of about this many pixels squared. Without any size, the model's own."""
+    resolutions: Annotated[list[Side], Field(min_length=1, max_length=8)] | None = None
+    """Several resolutions. Every sample is encoded at each, and trains at each once an epoch."""
     multiple_of: Annotated[int, Field(ge=8, le=512)] | None = None
     """A bucket's sides are multiples of this. Defaults to 32 for video and 64 for photos."""
     fit: Literal["crop", "stretch"] = "crop"
@@ -233,6 +256,10 @@ class EncodeJobSpec(JobSpec):
         Rule(
             "!has(self.source.references) || (self.size.crops == 1 && !self.size.flip)",
             "size.crops and size.flip would move a target away from its source.references",
+        ),
+        Rule(
+            "!has(self.source.references) || !has(self.size.resolutions)",
+            "source.references are fitted to one size: set size.resolution, not size.resolutions",
         ),
     )
 

@@ -20,7 +20,7 @@ def real_model(repository):
     """The local folder of a hub model, with its weights and tokenizer."""
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.safetensors", "spiece.model"]
+    patterns = ["*.json", "*.safetensors", "spiece.model", "merges.txt"]
     try:
         return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns="*/*"))
     except OSError as error:

@@ -25,6 +25,7 @@ class Row:
 
     at: int = 0  # its row group in the part's file
     chunk: int | None = None
+    resolution: int = 0  # only if the sample is there at several
     crop: int = 0
     flip: bool = False
     width: int
@@ -41,8 +42,9 @@ class Row:
     shape: tuple[int, ...] = ()  # of vae_latent
 
     def example_id(self, sample_id: str) -> str:
-        """Each chunk of a video trains on its own, but an image's variants take turns."""
-        return sample_id if self.chunk is None else f"{sample_id}#chunk{self.chunk}"
+        """Each chunk and each resolution trains on its own, but an image's variants take turns."""
+        chunk = "" if self.chunk is None else f"#chunk{self.chunk}"
+        return sample_id + chunk + (f"#res{self.resolution}" if self.resolution else "")
 
     def id(self, sample_id: str) -> str:
         crop = f"#crop{self.crop}" if self.crop else ""
@@ -51,7 +53,7 @@ class Row:
 
 @dataclass(slots=True, kw_only=True)
 class Media:
-    """One stream of one sample, or one of its references."""
+    """One stream of one sample, one of its references, or its mask."""
 
     file: str  # under the source
     version: str  # its size, and its mtime or ETag. While that holds, `hash` is trusted
@@ -72,11 +74,14 @@ class Record:
     reason: str = ""
     text: str = ""  # the key of the caption and the weights that made the text tensors
     tokens: int = 0
+    later_tokens: list[int] = field(default_factory=list)  # of each caption after the first
     repeats: int = 1  # in each epoch
     caption_file: str = ""
+    caption_is_generated: bool = False
     caption_is_cut: bool = False  # it has more tokens than the text encoder takes
     streams: dict[str, Media] = field(default_factory=dict)
     references: list[Media] = field(default_factory=list)  # their latents lie in the sample's row
+    mask: Media | None = None
 
     @property
     def row_count(self) -> int:

@@ -9,13 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stoker_worker.dataset.index import Row
+from stoker_worker.dataset.tensors import LATENT, TEXT
 from stoker_worker.storage import Buffer, Store
 
 if TYPE_CHECKING:
     import torch
-
-LATENT = "vae_latent"
-TEXT = "text_embedding"
 
 
 class StoredTensor(NamedTuple):

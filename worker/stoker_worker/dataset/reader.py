@@ -48,6 +48,9 @@ class Example(NamedTuple):
     tokens: int  # the length of its text_embedding
     variants: list[Variant]  # all of one shape
     references: tuple[tuple[int, ...], ...] = ()  # the shapes of their latents
+    later_tokens: tuple[int, ...] = ()  # of each caption after the first
+    repeats: int = 1  # in each epoch, as its source's layout asks
+    sample_id: str = ""  # which its other chunks and resolutions share
 
 
 class Dataset:
@@ -86,11 +89,10 @@ class Dataset:
             key = data_key(stream, part.name)
             for record in part.records:
                 references = tuple(each.rows[0].shape for each in record.references)
+                shared = (references, tuple(record.later_tokens), record.repeats, record.id)
                 for row in record.streams[stream].rows if record.streams else ():
                     name = row.example_id(record.id)
-                    example = examples.setdefault(
-                        name, Example(name, record.tokens, [], references)
-                    )
+                    example = examples.setdefault(name, Example(name, record.tokens, [], *shared))
                     example.variants.append(Variant(row.id(record.id), key, row))
         return [examples[name] for name in sorted(examples)]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from stoker_worker.dataset.parquet import TEXT
+from stoker_worker.dataset.tensors import TEXT, reference_latents
 from stoker_worker.diffusion.given_frames import GIVEN_FRAMES
-from stoker_worker.diffusion.references import reference_latents, without_caption
+from stoker_worker.diffusion.references import without_caption
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.diffusion.training_set import TrainingSet
 from stoker_worker.weights import Tensors

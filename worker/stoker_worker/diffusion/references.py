@@ -6,32 +6,18 @@ That end is all that is stored.
 """
 
 import math
-from itertools import count, takewhile
 
 import torch
 
-from stoker_worker.dataset.parquet import TEXT
+from stoker_worker.dataset.tensors import TEXT
 from stoker_worker.media import geometry
 from stoker_worker.media.request import Framing
 from stoker_worker.weights import Tensors
 
-_LATENT = "reference_latent_"
 _EMPTY, _EMPTY_LENGTH = "empty_", "length_of_empty"
 _ENDING = 16  # tokens; more than follow the caption in any template
 _SIDE_STEP = 32  # as the stock pipelines round
 _SAME_SHAPE = 0.01
-
-
-def reference_name(number: int) -> str:
-    return f"{_LATENT}{number}"
-
-
-def is_reference(name: str) -> bool:
-    return name.startswith(_LATENT)
-
-
-def reference_latents(stored: Tensors) -> list[torch.Tensor]:
-    return [stored[name] for name in takewhile(stored.__contains__, map(reference_name, count()))]
 
 
 def reference_framing(

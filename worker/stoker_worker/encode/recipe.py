@@ -35,6 +35,8 @@ class Recipe:
         # Sorted, since the API server does not keep a manifest's order.
         self.streams = sorted(spec.source.streams or [UNNAMED])
         self.framing = _framing(spec.size, encoder)
+        self.resolutions = sorted(set(spec.size.resolutions or [0]))  # 0 stands for `framing`'s
+        self.pixels_to_a_cell = encoder.geometry.spatial
         _require_references(spec, encoder)
         self.least_references = encoder.family.references.start
         self.text_sees_references = encoder.family.text_sees_references
@@ -64,6 +66,8 @@ class Recipe:
         self.pixel_key = key_of(json.dumps(shaping, sort_keys=True), encoder.pixel_key)
         self._text_key = key_of(encoder.text_key, self.text_dtype)
         captions = spec.source.caption.model_dump_json(include={"key", "prefix", "missing"})
+        captions += " per line" * spec.source.caption.per_line
+        captions += " generated" * bool(spec.source.caption.generate)
         self.key = key_of(
             self.pixel_key,
             self.rules,
@@ -81,7 +85,7 @@ class Recipe:
             "text_dtype": self.text_dtype,
             "size": asdict(self.framing),
             "video": asdict(self.timing) if self.timing else None,
-        }
+        } | ({"resolutions": self.resolutions} if any(self.resolutions) else {})
 
     def would_make(self, media: Media) -> bool:
         """Whether the same file would give these rows again, under the same `rules`."""
@@ -89,9 +93,9 @@ class Recipe:
         admitted = min(row.source) >= self.framing.min_source and (pads or not row.padded)
         return admitted and media.key == self.pixel_key
 
-    def text_key(self, caption: str, references: Sequence[Media] = ()) -> str:
+    def text_key(self, captions: Sequence[str], references: Sequence[Media] = ()) -> str:
         seen = [each.key for each in references if self.text_sees_references]
-        return key_of(self._text_key, caption, *seen)
+        return key_of(self._text_key, *captions, *seen)
 
     def reference_key(self, digest: str, cut: Cut) -> str:
         return key_of(self.pixel_key, self.rules, digest, f"{cut.width} {cut.height} {cut.box}")
@@ -99,19 +103,23 @@ class Recipe:
     def cuts_caption(self, caption: str) -> bool:
         return self._encoder.cuts_caption(caption)
 
-    def requests(self, source: Store, sample: Sample) -> dict[str, Request]:
+    def requests(self, source: Store, sample: Sample, resolution: int = 0) -> dict[str, Request]:
         """For each stream, as if it were the only one."""
         limit = self.spec.decoding.max_pixels
+        framing = replace(self.framing, resolution=resolution or self.framing.resolution)
         return {
-            stream: Request(file.location(source), self.framing, self.timing, limit, sample.id)
+            stream: Request(file.location(source), framing, self.timing, limit, sample.id)
             for stream, file in zip(self.streams, sample.files, strict=True)
         }
+
+    def picture_request(self, source: Store, file: SourcePath) -> Request:
+        return Request(file.location(source), Framing(), None, self.spec.decoding.max_pixels)
 
     def reference_request(
         self, source: Store, file: SourcePath, target: Row | Cut, decoders: DecoderPool
     ) -> Request:
         """It opens the file, whose shape decides how it is fitted."""
-        request = Request(file.location(source), Framing(), None, self.spec.decoding.max_pixels)
+        request = self.picture_request(source, file)
         size = ask_decoder(file, partial(decoders.survey, request)).size
         fitted = Framing((target.width, target.height), stretch=self.framing.stretch)
         multiple = self._encoder.geometry.multiple_of
@@ -132,7 +140,12 @@ class Recipe:
             frames = self.timing.lengths[-1]
             if self.timing.window == "chunk":
                 rows = self.timing.max_chunks or _ASSUMED_CHUNKS
-        return len(self.streams) * rows * self.row_bytes(frames, height, width, "word " * 80)
+        return (
+            len(self.streams)
+            * len(self.resolutions)
+            * rows
+            * self.row_bytes(frames, height, width, "word " * 80)
+        )
 
 
 def _framing(size: Size, encoder: Encoder) -> Framing:
@@ -148,7 +161,7 @@ def _framing(size: Size, encoder: Encoder) -> Framing:
             )
     return Framing(
         size=(size.width, size.height) if size.width and size.height else None,
-        resolution=size.resolution or resolution,
+        resolution=size.resolution or max(size.resolutions or [resolution]),
         multiple_of=size.multiple_of or math.lcm(multiple, needed),
         stretch=size.fit == "stretch",
         min_source=size.min_source,

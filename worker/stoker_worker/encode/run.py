@@ -14,6 +14,8 @@ from stoker_worker.dataset.descriptor import REPORT, read_descriptor
 from stoker_worker.dataset.index import Part
 from stoker_worker.dataset.overview import describe_ignored
 from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode import generated_captions
+from stoker_worker.encode.captioner import Captioner, captioning_model
 from stoker_worker.encode.execute.device_queue import DeviceQueue
 from stoker_worker.encode.execute.worker import Worker
 from stoker_worker.encode.ledger import Ledger, plan_key
@@ -48,9 +50,14 @@ class _Rank:
         self._spec, self._process = spec, process
         self._output = open_store(spec.output.path)
         process.reporter.phase(Phase.PLAN, "Identifying the models")
-        self._encoder = Encoder(spec.model, Hub(self._output, process), process.device)
+        hub = Hub(self._output, process)
+        self._encoder = Encoder(spec.model, hub, process.device)
         self._recipe = Recipe(spec, self._encoder)
         self._device = DeviceQueue(self._encoder, process, self._recipe)
+        self._captioner = None
+        if options := spec.source.caption.generate:
+            model = captioning_model(options, hub)
+            self._captioner = Captioner(options, model, process, self._device.wake)
 
     def follow(self) -> None:
         self._process.reporter.phase(Phase.WAIT, "Waiting for the plan")
@@ -80,7 +87,8 @@ class _Rank:
 
     def _work(self, ledger: Ledger) -> None:
         if ledger.sizes:
-            Worker(self._recipe, self._encoder, self._device, ledger, self._process).run()
+            models = self._encoder, self._device, self._captioner
+            Worker(self._recipe, *models, ledger, self._process).run()
 
     def _plan(self, ownership: Ownership) -> tuple[Plan, Ledger]:
         process = self._process
@@ -116,7 +124,7 @@ class _Rank:
         lost_rows = sum(plan.at_risk.get(record.id, 0) for record in summary.excluded)
         plan.check_removals(lost_rows, summary.overview.commonest())
         has_rows = summary.outcomes["encoded"] > 0
-        empty_caption = f"empty-caption-{self._recipe.text_key('')}.safetensors"
+        empty_caption = f"empty-caption-{self._recipe.text_key([''])}.safetensors"
         descriptor = summary.descriptor(
             source=open_store(self._spec.source.path).url,
             recipe=self._recipe.describe() | {"caption": self._spec.source.caption.to_dict()},
@@ -133,6 +141,12 @@ class _Rank:
         )
         for topic, text in summary.overview.notes().items():
             self._process.note(topic, text)
+        if generated := summary.generated_captions:
+            folder = self._output.locate(generated_captions.FOLDER)
+            cure = "Correct any there, and run the job again"
+            self._process.note(
+                "captions", f"A model captioned {generated:,} samples, in {folder}. {cure}."
+            )
         if removed := plan.removed_rows + lost_rows:
             why = "their samples left the source, or give no rows any more"
             self._process.note("removed", f"Removed {removed:,} earlier rows: {why}.")

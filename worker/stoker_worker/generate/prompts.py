@@ -11,10 +11,10 @@ import torch
 
 from stoker_api.diffusion import Prompt
 from stoker_api.protocol import BadInput
-from stoker_worker.dataset.parquet import LATENT
+from stoker_worker.dataset.tensors import LATENT, reference_name
 from stoker_worker.diffusion import inputs
 from stoker_worker.diffusion.compatibility import is_conditioned
-from stoker_worker.diffusion.references import reference_framing, reference_name
+from stoker_worker.diffusion.references import reference_framing
 from stoker_worker.diffusion.sampler import PreparedPrompt
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.diffusion.training_set import Encoding, TrainingSet

@@ -1,6 +1,7 @@
 """A sample's caption, from whichever place holds it."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from stoker_api.encode import Caption
@@ -12,21 +13,46 @@ from stoker_worker.storage import Store, open_file
 _MAX_FILE_BYTES = 16 * 2**20
 # Far more than any text encoder reads. A tokenizer takes 300 bytes of memory for each character.
 _MAX_CHARACTERS = 100_000
+_MAX_LINES = 64  # each one's tensors lie in the sample's row
 
 
-def caption_of(sample: Sample, options: Caption, source: Store) -> str:
-    """With its prefix. Raises Excluded."""
+def caption_of(
+    sample: Sample,
+    options: Caption,
+    source: Store,
+    generated: Callable[[], str | None] = lambda: None,
+) -> str:
+    """With its prefix, which several captions each have. Raises Excluded.
+
+    For a sample that has none, `generated` gives the location of a file with one.
+    """
     text = sample.caption
     if sample.caption_file:
         text, lacking = _read(sample.caption_file, options.key, source)
         if not text:
             without_caption(options, sample.files[0].path, lacking)
+    if not text and options.generate and (file := generated()):
+        text, lacking = _read(file, None, source)
+        if not text:
+            without_caption(options.model_copy(update={"generate": None}), file, lacking)
     if len(text) > _MAX_CHARACTERS:
         reason = f"its caption has {len(text):,} characters, over the limit of {_MAX_CHARACTERS:,}"
         raise Excluded(
             "failed", sample.caption_file or sample.files[0].path, f"{reason}: shorten it"
         )
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    if lines and (options.per_line or sample.per_line):
+        if len(lines) > _MAX_LINES:
+            reason = f"it has {len(lines):,} captions, over the limit of {_MAX_LINES}"
+            raise Excluded("failed", sample.caption_file or sample.files[0].path, reason)
+        prefix = options.prefix.replace("\n", " ")
+        return printable("\n".join((prefix + line).strip() for line in lines))
     return printable((options.prefix + text).replace("\r\n", "\n").strip())
+
+
+def variants_of(caption: str, sample: Sample, options: Caption) -> list[str]:
+    """The captions that take turns, given what `caption_of` returned."""
+    return caption.split("\n") if options.per_line or sample.per_line else [caption]
 
 
 def caption_in(path: str, options: Caption, source: Store) -> str:
@@ -41,7 +67,7 @@ def caption_in(path: str, options: Caption, source: Store) -> str:
 
 def without_caption(options: Caption, file: str, why: str) -> None:
     """Raises Excluded, unless such a sample is to be encoded."""
-    if options.missing != "empty":
+    if options.missing != "empty" and not options.generate:
         outcome: Any = "skipped" if options.missing == "skip" else "failed"
         cure = "add one, or set source.caption.missing: empty"
         raise Excluded(outcome, file, f"missing caption ({why}): {cure}")

@@ -3,65 +3,40 @@
 import logging
 import time
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from stoker_worker.dataset.index import Media, Record, Row
-from stoker_worker.dataset.parquet import LATENT, DamagedFile, RowReader, StoredTensors
-from stoker_worker.diffusion.references import is_reference, reference_name
+from stoker_worker.dataset.parquet import DamagedFile, RowReader, StoredTensors
+from stoker_worker.dataset.tensors import (
+    LATENT,
+    MASK,
+    caption_tensors,
+    is_reference,
+    reference_name,
+    without_caption_prefix,
+)
+from stoker_worker.encode.captioner import Captioner
 from stoker_worker.encode.execute.device_queue import DeviceQueue, Guard
+from stoker_worker.encode.execute.prepared import Prepared, PreparedReference
+from stoker_worker.encode.generated_captions import GeneratedCaptions
+from stoker_worker.encode.masks import mask_cells, mask_request
 from stoker_worker.encode.plan.suspects import marked
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.encode.revision import same_pixels, unchanged_streams
 from stoker_worker.encode.streams import common_requests, require_alike
 from stoker_worker.media.pool import DecoderPool
-from stoker_worker.media.request import Cut, Digest, Request
+from stoker_worker.media.request import Cut, Digest, Framing, Request
 from stoker_worker.runtime.process import Process
-from stoker_worker.sources.captions import caption_of
+from stoker_worker.sources.captions import caption_of, variants_of
 from stoker_worker.sources.sample import Excluded, Sample, SourcePath, ask_decoder, printable
 from stoker_worker.storage import Store, open_store
 
 log = logging.getLogger(__name__)
 
-
-class PreparedReference(NamedTuple):
-    media: Media
-    tensors: Future[StoredTensors]  # of which only the latent is stored
-
-
-@dataclass(eq=False)
-class Prepared:
-    sample: Sample
-    job: str = ""  # the earlier job's uid, as long as nothing is encoded anew
-    caption: str = ""
-    caption_is_cut: bool = False
-    text_key: str = ""
-    text: Future[StoredTensors] | None = None
-    media: dict[str, Media] = field(default_factory=dict)
-    pixels: dict[str, list[Future[StoredTensors]]] = field(default_factory=dict)
-    references: list[PreparedReference] = field(default_factory=list)
-    problem: Excluded | None = None
-    decode_seconds: float = 0.0
-
-    @property
-    def pixel_futures(self) -> list[Future[StoredTensors]]:
-        own = [future for futures in list(self.pixels.values()) for future in list(futures)]
-        return own + [each.tensors for each in list(self.references)]
-
-    def cancel(self) -> None:
-        for future in self.pixel_futures:
-            future.cancel()
-
-    def conclude(self) -> None:
-        """Once every future is done: one clip's failure is the whole sample's."""
-        outcomes = [(media.file, f) for s, media in self.media.items() for f in self.pixels[s]]
-        outcomes += [(each.media.file, each.tensors) for each in self.references]
-        for file, future in [*outcomes, (self.sample.files[0].path, self.text)]:
-            if self.problem is None and future and (error := future.exception()):
-                self.problem = Excluded("failed", file, str(error))
+_CAPTIONED_SIZE = 512
 
 
 class Preparer:
@@ -74,38 +49,79 @@ class Preparer:
         output: Store,
         decoders: DecoderPool,
         device: DeviceQueue,
+        captioner: Captioner | None,
         text_names: tuple[str, ...],
     ) -> None:
         self._recipe, self._process, self._output = recipe, process, output
         self._decoders, self._device, self._text_names = decoders, device, text_names
+        self._captioner, self._generated = captioner, GeneratedCaptions(output)
         self._source = open_store(recipe.spec.source.path)
         self._reader = lru_cache(64)(partial(RowReader, output))
 
     def prepare(self, prepared: Prepared) -> None:
-        sample = prepared.sample
+        sample, options = prepared.sample, self._recipe.source.caption
         earlier = Record.decode(sample.earlier.record) if sample.earlier else None
         prepared.job = earlier.job if earlier else ""
         try:
-            prepared.caption = caption_of(sample, self._recipe.spec.source.caption, self._source)
-            self._prepare_pixels(prepared, earlier)
+            generated = partial(self._generated_caption, prepared)
+            prepared.caption = caption_of(sample, options, self._source, generated)
+            captions = variants_of(prepared.caption, sample, options)
+            copied = self._prepare_pixels(prepared, earlier)
             pictures = [self._add_reference(prepared, file, earlier) for file in sample.references]
-            prepared.caption_is_cut = self._recipe.cuts_caption(prepared.caption)
+            self._add_mask(prepared, earlier)
+            prepared.caption_is_cut = any(map(self._recipe.cuts_caption, captions))
         except Excluded as problem:
             prepared.problem = problem.with_traceback(None)
             prepared.cancel()
             return
         references = [each.media for each in prepared.references]
-        prepared.text_key = self._recipe.text_key(prepared.caption, references)
-        if earlier and earlier.text != prepared.text_key:
-            prepared.text = None  # what was copied with the pixels is stale
-        elif earlier:
-            for stream, media in earlier.streams.items():
-                if prepared.text is None and (rows := self._read(sample, stream, media.rows[:1])):
-                    prepared.text = self._text_of(rows[0])
-        if prepared.text is None:
+        prepared.text_key = self._recipe.text_key(captions, references)
+        if earlier and earlier.text == prepared.text_key:
+            rows = (self._read(sample, s, media.rows[:1]) for s, media in earlier.streams.items())
+            if stored := copied or next((each for each in rows if each), []):
+                prepared.texts = [self._text_of(stored[0], at) for at in range(len(captions))]
+                return
+        prepared.job = self._process.job_uid
+        seen = pictures if self._recipe.text_sees_references else []
+        prepared.texts = [
+            self._device.add_caption(each, self._guard(sample), seen) for each in captions
+        ]
+
+    def _generated_caption(self, prepared: Prepared) -> str | None:
+        """The location of its file, which is written now unless an earlier run did so."""
+        assert self._captioner
+        sample, prepared.caption_is_generated = prepared.sample, True
+        if not self._generated.find(sample):
+            request = next(iter(self._recipe.requests(self._source, sample).values()))
+            # The first clip, small and uncropped. A file that gives no rows costs no caption.
+            framing = Framing(resolution=_CAPTIONED_SIZE, min_source=request.framing.min_source)
+            timing = request.timing and replace(request.timing, max_chunks=1)
+            _, pixels, _ = self._first_clip(
+                sample.files[0], replace(request, framing=framing, timing=timing)
+            )
+            if not (caption := self._captioner.describe(pixels)):
+                raise Excluded("failed", sample.files[0].path, "the captioning model wrote nothing")
+            prepared.sample = self._generated.add(sample, caption)
+        return self._generated.find(sample)
+
+    def _add_mask(self, prepared: Prepared, earlier: Record | None) -> None:
+        if file := prepared.sample.mask:
+            rows = prepared.media[self._recipe.streams[0]].rows
+            request = self._recipe.picture_request(self._source, file)
+            request = mask_request(request, file, rows[0], self._decoders)
+            _, pixels, digest = self._first_clip(file, request)
+            prepared.mask = self._media_of(file, digest, digest.hash, [])
+            prepared.mask_cells = mask_cells(pixels[0], rows, self._recipe.pixels_to_a_cell)
+        was, now = (each and each.mask and each.mask.key for each in (earlier, prepared))
+        if was != now:
             prepared.job = self._process.job_uid
-            seen = pictures if self._recipe.text_sees_references else []
-            prepared.text = self._device.add_caption(prepared.caption, self._guard(sample), seen)
+
+    def _first_clip(self, file: SourcePath, request: Request) -> tuple[Cut, np.ndarray, Digest]:
+        """For a request that gives only one."""
+        clips: list[tuple[Cut, np.ndarray]] = []
+        decode = partial(self._decoders.decode, request, lambda *clip: clips.append(clip))
+        digest = ask_decoder(file, decode)
+        return *clips[-1], digest
 
     def _add_reference(
         self, prepared: Prepared, file: SourcePath, earlier: Record | None
@@ -114,10 +130,7 @@ class Preparer:
         sample, recipe, at = prepared.sample, self._recipe, len(prepared.references)
         ((stream, target),) = prepared.media.items()
         request = recipe.reference_request(self._source, file, target.rows[0], self._decoders)
-        clips: list[tuple[Cut, np.ndarray]] = []
-        decode = partial(self._decoders.decode, request, lambda *clip: clips.append(clip))
-        digest = ask_decoder(file, decode)
-        cut, pixels = clips[-1]
+        cut, pixels, digest = self._first_clip(file, request)
         key = recipe.reference_key(digest.hash, cut)
         held = earlier.references[at : at + 1] if earlier else []
         rows = earlier.streams[stream].rows if earlier and held and held[0].key == key else []
@@ -130,7 +143,8 @@ class Preparer:
         prepared.references.append(PreparedReference(media, tensors))
         return pixels
 
-    def _prepare_pixels(self, prepared: Prepared, earlier: Record | None) -> None:
+    def _prepare_pixels(self, prepared: Prepared, earlier: Record | None) -> list[StoredTensors]:
+        """Returns the rows of a stream, if the sample's are all copied."""
         sample, streams = prepared.sample, self._recipe.streams
         files = dict(zip(streams, sample.files, strict=True))
         requests = self._recipe.requests(self._source, sample)
@@ -138,41 +152,53 @@ class Preparer:
         # Streams share their shapes and their time, so a change to one may move the others' frames.
         is_whole = earlier is not None and set(unchanged) == set(files) == set(earlier.streams)
         is_settled = is_whole and all(m.rules == self._recipe.rules for m in unchanged.values())
-        if not (earlier and is_settled and self._copy(prepared, earlier, files)):
+        copied = self._copy(prepared, earlier, files) if earlier and is_settled else []
+        for resolution in () if copied else self._recipe.resolutions:
+            requests = self._recipe.requests(self._source, sample, resolution)
             for stream, request in common_requests(requests, files, self._decoders).items():
                 held = unchanged[stream].rows if stream in unchanged else []
-                decode = partial(self._decode, prepared, stream, files[stream], request, held)
+                decode = partial(
+                    self._decode, prepared, stream, files[stream], request, resolution, held
+                )
                 ask_decoder(files[stream], decode)
         require_alike(prepared.media)
+        return copied
 
-    def _copy(self, prepared: Prepared, earlier: Record, files: dict[str, SourcePath]) -> bool:
-        """False if a row is lost or damaged."""
+    def _copy(
+        self, prepared: Prepared, earlier: Record, files: dict[str, SourcePath]
+    ) -> list[StoredTensors]:
+        """Returns nothing if a row is lost or damaged."""
         streams = earlier.streams
         read = {s: self._read(prepared.sample, s, media.rows) for s, media in streams.items()}
         if not all(read.values()):
-            return False
+            return []
         for stream, media in streams.items():
             path, version = files[stream]
             prepared.media[stream] = replace(media, file=printable(path), version=version)
             prepared.pixels[stream] = [self._pixels_of(tensors) for tensors in read[stream]]
-            prepared.text = self._text_of(read[stream][0])
-        return True
+        return read[stream]
 
     def _decode(
-        self, prepared: Prepared, stream: str, file: SourcePath, request: Request, held: list[Row]
+        self,
+        prepared: Prepared,
+        stream: str,
+        file: SourcePath,
+        request: Request,
+        resolution: int,
+        held: list[Row],
     ) -> None:
         """`held` is what the same file gave before. A row that comes out the same is copied."""
-        for abandoned in prepared.pixels.get(stream, ()):  # from a decoder that died
-            abandoned.cancel()
-        rows: list[Row] = []
-        futures = prepared.pixels[stream] = []
+        rows = list(prepared.media[stream].rows) if stream in prepared.media else []  # other sizes
+        futures = prepared.pixels.setdefault(stream, [])
+        while len(futures) > len(rows):  # from a decoder that died
+            futures.pop().cancel()
         start, queueing = time.monotonic(), 0.0
 
         def on_clip(cut: Cut, pixels: np.ndarray) -> None:
             nonlocal queueing
             arrived = time.monotonic()
             same = [row for row in held[len(rows) : len(rows) + 1] if same_pixels(row, cut)]
-            rows.append(Row(**asdict(cut)))
+            rows.append(Row(resolution=resolution, **asdict(cut)))
             if stored := self._read(prepared.sample, stream, same):
                 futures.append(self._pixels_of(stored[0]))
             else:
@@ -206,11 +232,15 @@ class Preparer:
         return []
 
     def _pixels_of(self, tensors: StoredTensors) -> Future[StoredTensors]:
-        others = {name for name in tensors if name in self._text_names or is_reference(name)}
-        return _done({name: t for name, t in tensors.items() if name not in others})
+        def is_of_pixels(name: str) -> bool:
+            is_text = without_caption_prefix(name) in self._text_names
+            return not (is_text or is_reference(name) or name == MASK)
 
-    def _text_of(self, tensors: StoredTensors) -> Future[StoredTensors]:
-        return _done({name: t for name, t in tensors.items() if name in self._text_names})
+        return _done({name: tensor for name, tensor in tensors.items() if is_of_pixels(name)})
+
+    def _text_of(self, tensors: StoredTensors, number: int) -> Future[StoredTensors]:
+        own = caption_tensors(tensors, number)
+        return _done({name: tensor for name, tensor in own.items() if name in self._text_names})
 
     def _guard(self, sample: Sample) -> Guard | None:
         return partial(marked, self._output, self._process, sample.id) if sample.suspect else None

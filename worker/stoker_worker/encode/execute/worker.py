@@ -17,9 +17,11 @@ from typing import Any
 
 from stoker_api.protocol import Interrupted, Phase
 from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode.captioner import Captioner
 from stoker_worker.encode.execute.claims import Claims
 from stoker_worker.encode.execute.device_queue import DeviceQueue
-from stoker_worker.encode.execute.prepare import Prepared, Preparer
+from stoker_worker.encode.execute.prepare import Preparer
+from stoker_worker.encode.execute.prepared import Prepared
 from stoker_worker.encode.execute.staging import discard_part, stage_part
 from stoker_worker.encode.ledger import Ledger, Tally
 from stoker_worker.encode.recipe import Recipe
@@ -51,17 +53,20 @@ class Worker:
         recipe: Recipe,
         encoder: Encoder,
         device: DeviceQueue,
+        captioner: Captioner | None,
         ledger: Ledger,
         process: Process,
     ) -> None:
         self._device, self._ledger, self._process = device, ledger, process
+        self._captioner = captioner
         decoding = recipe.spec.decoding
         # On a CPU the model needs the cores, and is far slower than any decoder.
         spare = process.cores - 1 if process.device.type == "cuda" else process.cores // 4
         self._width = decoding.processes or min(max(2, spare), _MAX_DECODERS)
         self._decoders = DecoderPool(decoding.timeout_seconds, process.reporter.beat)
-        text = encoder.caption_names
-        self._preparer = Preparer(recipe, process, ledger.output, self._decoders, device, text)
+        self._preparer = Preparer(
+            recipe, process, ledger.output, self._decoders, device, captioner, encoder.caption_names
+        )
         self._preparers = ThreadPoolExecutor(self._width, "prepare")
         self._writers = ThreadPoolExecutor(_WRITERS, "write")
         self._claims = Claims(ledger, process)
@@ -81,7 +86,8 @@ class Worker:
             threading.Thread(target=self._guarded, args=(self._feed,), daemon=True).start()
             try:
                 while not self._ended.is_set() and not self._process.stop.is_set():
-                    self._device.step(timeout=0.2)
+                    is_busy = self._captioner and self._captioner.step()
+                    self._device.step(timeout=0 if is_busy else 0.2)
                 if not self._ended.is_set():
                     self._save_finished_samples()
                     raise Interrupted
@@ -93,6 +99,8 @@ class Worker:
             finally:
                 self._ended.set()
                 self._device.close()
+                if self._captioner:
+                    self._captioner.close()
                 self._preparers.shutdown(wait=False, cancel_futures=True)
                 self._writers.shutdown(wait=False)
 
@@ -176,7 +184,7 @@ class Worker:
             self._preparer.prepare(prepared)
         pixels = prepared.pixel_futures
         _after(pixels, partial(self._guarded, self._left_device, prepared))
-        everything = [*pixels, prepared.text] if prepared.text else pixels
+        everything = [*pixels, *prepared.texts]
         _after(everything, partial(self._guarded, self._finish, shard, prepared))
 
     def _left_device(self, prepared: Prepared) -> None:

@@ -11,6 +11,8 @@ from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Part, Record, Row
 from stoker_worker.dataset.overview import Overview
 from stoker_worker.diffusion.encoder import Encoder
+from stoker_worker.encode.captioner import captioning_model
+from stoker_worker.encode.masks import mask_request
 from stoker_worker.encode.plan.inventory import Inventory
 from stoker_worker.encode.plan.plan import Plan
 from stoker_worker.encode.recipe import Recipe
@@ -19,7 +21,7 @@ from stoker_worker.encode.streams import common_requests
 from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.request import Cut
 from stoker_worker.runtime.device import usable_cores
-from stoker_worker.sources.captions import caption_of
+from stoker_worker.sources.captions import caption_of, variants_of
 from stoker_worker.sources.sample import Excluded, Sample, ask_decoder
 from stoker_worker.sources.scan import open_source
 from stoker_worker.storage import open_store
@@ -32,6 +34,8 @@ def forecast(spec: EncodeJobSpec, probes: int) -> dict[str, Any]:
     """Opens at most `probes` samples, drawn at random, and scales what it finds to the rest."""
     open_source(spec.source)
     recipe = Recipe(spec, Encoder(spec.model, Hub()))
+    if options := spec.source.caption.generate:
+        captioning_model(options, Hub())
     plan = Plan(recipe, Inventory(open_store(spec.output.path)), _NO_JOB, lambda: None)
     totals = _Totals(recipe)
     for part in map(Part.decode, plan.settled()):
@@ -108,7 +112,7 @@ class _Totals:
             DecoderPool(self._recipe.spec.decoding.timeout_seconds) as decoders,
             ThreadPoolExecutor(min(16, usable_cores())) as threads,
         ):
-            probes = [threads.submit(self._probe, sample, decoders) for sample in samples]
+            probes = [threads.submit(self._probe, plan, sample, decoders) for sample in samples]
             for sample, probe in zip(samples, probes, strict=True):
                 try:
                     self._add_probed(probe.result(), weight)
@@ -116,12 +120,17 @@ class _Totals:
                     self.overview.add(problem.record(sample.id, "", _NO_JOB), weight)
                     self.lost_rows += weight * plan.at_risk.get(sample.id, 0)
 
-    def _probe(self, sample: Sample, decoders: DecoderPool) -> _Probed:
+    def _probe(self, plan: Plan, sample: Sample, decoders: DecoderPool) -> _Probed:
         recipe, earlier = self._recipe, sample.earlier and Record.decode(sample.earlier.record)
-        caption = caption_of(sample, recipe.spec.source.caption, self._source)
+        caption = caption_of(
+            sample, recipe.source.caption, self._source, partial(plan.generated.find, sample)
+        )
         files = dict(zip(recipe.streams, sample.files, strict=True))
-        requests = common_requests(recipe.requests(self._source, sample), files, decoders)
-        cuts = {s: ask_decoder(files[s], partial(decoders.probe, r)) for s, r in requests.items()}
+        cuts: dict[str, list[Cut]] = {stream: [] for stream in files}
+        for resolution in recipe.resolutions:
+            requests = recipe.requests(self._source, sample, resolution)
+            for stream, request in common_requests(requests, files, decoders).items():
+                cuts[stream] += ask_decoder(files[stream], partial(decoders.probe, request))
         stored = sample.earlier.files if sample.earlier else {}
         kept = sum(
             len(media.rows) >= len(cuts[stream]) and all(map(same_pixels, media.rows, cuts[stream]))
@@ -134,9 +143,15 @@ class _Totals:
         for file in sample.references:
             request = recipe.reference_request(self._source, file, by_file[0][1][0], decoders)
             ask_decoder(file, partial(decoders.probe, request))
+        if mask := sample.mask:
+            mask_request(
+                recipe.picture_request(self._source, mask), mask, by_file[0][1][0], decoders
+            )
         held = earlier.references if earlier else []
-        same_references = [each.version for each in held] == [f.version for f in sample.references]
-        same_text = bool(earlier and earlier.text == recipe.text_key(caption, held))
+        before = [each.version for each in (*held, earlier and earlier.mask) if each]
+        same_references = before == [each.version for each in (*sample.references, mask) if each]
+        captions = variants_of(caption, sample, recipe.source.caption)
+        same_text = bool(earlier and earlier.text == recipe.text_key(captions, held))
         return _Probed(by_file, caption, kept, same_text and same_references)
 
     def _add_probed(self, probed: _Probed, weight: float) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset.index import Part, Record
+from stoker_worker.encode.generated_captions import GeneratedCaptions
 from stoker_worker.encode.ledger import Tally, tally_of
 from stoker_worker.encode.plan.inventory import Inventory
 from stoker_worker.encode.recipe import Recipe
@@ -28,6 +29,7 @@ class Plan:
         self, recipe: Recipe, inventory: Inventory, job_uid: str, beat: Callable[[], None]
     ) -> None:
         self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
+        self.generated = GeneratedCaptions(inventory.output)
         self.total = 0
         self.ignored: Counter[str] = Counter()  # files that are no samples, by their kind
         self._settled: list[bytes] = []  # compressed
@@ -101,6 +103,8 @@ class Plan:
                 if found.reason == MISSING:
                     self._missing.add(found.id)
             else:
+                if self.recipe.source.caption.generate:
+                    found = self.generated.stamped(found)
                 samples.append(found)
                 self._stamps[found.id] = found.stamp
             self.total += 1

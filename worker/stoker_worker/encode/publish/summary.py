@@ -19,6 +19,7 @@ class Summary:
     excluded: list[Record] = field(default_factory=list)
     overview: Overview = field(default_factory=Overview)
     digest: int = 0
+    generated_captions: int = 0
 
     def add(self, part: Part) -> None:
         self.parts.append(Part(part.name, part.files, []))
@@ -28,11 +29,13 @@ class Summary:
             if record.outcome != "encoded":
                 self.excluded.append(record)
                 continue
+            self.generated_captions += record.caption_is_generated
             media = (
                 f"{s} {m.key} {m.hash}{revised(m.rows)}" for s, m in sorted(record.streams.items())
             )
-            references = (each.key for each in record.references)
-            self.digest ^= int(key_of(record.id, record.text, *media, *references), 16)  # any order
+            given = [each.key for each in (*record.references, record.mask) if each]
+            given += [str(record.repeats)] * (record.repeats > 1)
+            self.digest ^= int(key_of(record.id, record.text, *media, *given), 16)  # any order
 
     def report(self) -> bytes:
         lines = (

@@ -1,6 +1,6 @@
 """A job's datasets as one numbered list of samples, some of them held out."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,8 +25,11 @@ class NumberedSample(NamedTuple):
 
     def variant(self, epoch: int) -> int:
         """An image's crops and flips take turns, from a start of its own."""
-        turn = keyed_seed(self.example.id) + epoch * self.source.spec.repeats + self.repeat
-        return turn % len(self.example.variants)
+        return self._turn(epoch) % len(self.example.variants)
+
+    def caption(self, epoch: int) -> int:
+        """So do its captions."""
+        return self._turn(epoch) % (1 + len(self.example.later_tokens))
 
     def read(self, variant: int) -> tuple[Variant, Tensors, Tensors | None]:
         """A row, its tensors, and those of its pair in the condition stream."""
@@ -34,6 +37,10 @@ class NumberedSample(NamedTuple):
         source.notice_change()
         pair = source.conditions and source.conditions[self.position].variants[variant]
         return chosen, source.read(chosen), source.read(pair) if pair else None
+
+    def _turn(self, epoch: int) -> int:
+        repeats = self.source.spec.repeats * self.example.repeats
+        return keyed_seed(self.example.id) + epoch * repeats + self.repeat
 
 
 class Data:
@@ -47,8 +54,13 @@ class Data:
         held = self._held_out_files(spec.validation_fraction, seed)
 
         def positions(source: TrainingSet, is_held: bool) -> list[int]:
-            examples = enumerate(source.examples)
-            return [at for at, example in examples if (_file_of(example) in held) == is_held]
+            """Ascending. A sample that its source's layout repeats is there as often."""
+            return [
+                at
+                for at, example in enumerate(source.examples)
+                if (example.sample_id in held) == is_held
+                for _ in range(1 if is_held else example.repeats)
+            ]
 
         self._runs = [(each, positions(each, False), each.spec.repeats) for each in self.sources]
         self._runs += [(each, positions(each, True), 1) for each in self.sources]
@@ -60,7 +72,11 @@ class Data:
         run = bisect_right(self._starts, number) - 1
         source, positions, _ = self._runs[run]
         repeat, place = divmod(number - self._starts[run], len(positions))
-        return NumberedSample(source, positions[place], repeat)
+        position = positions[place]
+        repeat = (
+            repeat * source.examples[position].repeats + place - bisect_left(positions, position)
+        )
+        return NumberedSample(source, position, repeat)
 
     @property
     def identity(self) -> list[dict[str, Any]]:
@@ -75,7 +91,7 @@ class Data:
         """By file: no other chunk, size or repeat of a held-out sample may be trained on."""
         if not fraction:
             return set()
-        files = {_file_of(example) for source in self.sources for example in source.examples}
+        files = {example.sample_id for source in self.sources for example in source.examples}
         count = max(1, round(fraction * len(files)))
         if count >= len(files):
             raise BadInput(
@@ -83,8 +99,3 @@ class Data:
                 f"diffusion.validationFraction holds out all {len(files)} samples. Lower it.",
             )
         return set(sorted(files, key=lambda file: keyed_seed(seed, "held out", file))[:count])
-
-
-def _file_of(example: Example) -> str:
-    is_chunk = example.variants[0].row.chunk is not None
-    return example.id.rpartition("#")[0] if is_chunk else example.id

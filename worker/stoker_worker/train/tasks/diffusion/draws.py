@@ -3,7 +3,7 @@
 import torch
 
 from stoker_api.diffusion import DiffusionSpec
-from stoker_worker.dataset.parquet import LATENT, TEXT
+from stoker_worker.dataset.tensors import LATENT, MASK, TEXT, caption_tensors
 from stoker_worker.diffusion import inputs
 from stoker_worker.diffusion.compatibility import is_conditioned
 from stoker_worker.diffusion.objective import Objective
@@ -39,7 +39,8 @@ class Draws:
         family = self._base.family
         if family.pads_text or not family.masks_text:  # more padding would change the result
             is_dropped = self._spec.caption_dropout and self._chances(number, epoch)[2]
-            tokens = len(sample.source.empty_caption[TEXT]) if is_dropped else example.tokens
+            own = (example.tokens, *example.later_tokens)[sample.caption(epoch)]
+            tokens = len(sample.source.empty_caption[TEXT]) if is_dropped else own
         sides = (side for shape in example.references for side in shape)
         has_frame = self.gives_first_frame(sample.source)
         return (*example.variants[0].row.shape, tokens, has_frame, *sides)
@@ -48,6 +49,7 @@ class Draws:
         """For each expert that is trained, at a noise level of its own."""
         sample, base = self._data[number], self._base
         variant, stored, pair = sample.read(sample.variant(epoch))
+        stored = caption_tensors(stored, sample.caption(epoch))
         generator, quantile, is_dropped = self._chances(number, epoch)
         latent = stored[LATENT].float()
         noise = torch.randn(latent.shape, generator=generator)
@@ -65,6 +67,8 @@ class Draws:
         # The VAE is causal, so this is the first frame's own latent. A photo has nothing after it.
         if self.gives_first_frame(sample.source) and latent.shape[1] > 1:
             given["first_frame"] = latent[:, :1]
+        counted = stored[MASK] if MASK in stored else torch.ones(latent.shape[-2:])
+        given["mask"] = counted * (sample.source.spec.weight or 1)
         row = variant.row
         facts = {
             "sizes": [*variant.original_size, *variant.crop_top_left, row.height, row.width],

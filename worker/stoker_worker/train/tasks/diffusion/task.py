@@ -165,7 +165,8 @@ class DiffusionTask(Task):
         error = self._predict(expert, batch["noisy"], batch["timestep"], batch) - batch["target"]
         if "first_frame" in batch:  # it is given, so there is nothing to predict
             error = error[:, :, 1:]
-        return (error.square().flatten(1).mean(dim=1) * batch["weight"]).sum()
+        squares = error.square().flatten(1, -3) * batch["mask"][:, None]
+        return (squares.flatten(1).mean(dim=1) * batch["weight"]).sum()
 
     def _pinned(self, tensors: Tensors) -> Tensors:
         if self._device.type != "cuda":

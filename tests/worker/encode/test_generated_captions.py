@@ -44,7 +44,7 @@ def test_captions_are_made_once_and_can_be_corrected(generate, passes, tmp_path,
 
     captions = {name: row["caption"] for name, row in read_rows(output).items()}
     assert captions["000.png"] == "sks, photo 0"
-    assert "cat" in captions["one.jpg"] and "coffee" in captions["two.jpg"], captions
+    assert "cat" in captions["one.jpg"] and "cup" in captions["two.jpg"], captions
     assert captions["one.jpg"] == "sks, " + (output / "captions/one.jpg.txt").read_text().strip()
     assert "A model captioned 2 samples" in notes_of(process)
 

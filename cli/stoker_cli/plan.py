@@ -64,6 +64,7 @@ def _say_encoding(plan: dict[str, Any]) -> None:
     say(f"  {plan['failed']:>9,}  will fail")
     if plan["removedRows"]:
         say(f"  {plan['removedRows']:>9,}  rows to remove")
+    say_list("Source", plan["source"])
     say_overview(plan)
     ignored = [f"{count:>9,}  {kind}" for kind, count in plan["ignored"].items()]
     say_list("Ignored, being no video or picture to encode (files, kind)", ignored)

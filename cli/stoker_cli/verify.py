@@ -14,15 +14,15 @@ def verify(
 ) -> None:
     """Check that every row of an encoded dataset is there, once, and undamaged."""
     from stoker_worker.dataset import Dataset
-    from stoker_worker.dataset.verify import Originals, problems
-    from stoker_worker.sources.captions import caption_in
+    from stoker_worker.dataset.verify import problems
+    from stoker_worker.sources.originals import OriginalFiles
     from stoker_worker.storage import open_store
 
     found = 0
     with exiting_on_bad_input():
         opened = Dataset(dataset)
         location = source or opened.descriptor.source
-        sources = Originals(open_store(location), caption_in) if deep else None
+        sources = OriginalFiles(open_store(location)) if deep else None
         for problem in problems(opened, sources):
             found += 1
             say(problem)

@@ -60,7 +60,7 @@ class GenerateCaption(Model):
 
 class Caption(Model):
     """Where each sample's caption comes from. By default: a table's caption, text or prompt
-    column, and without one the .txt file beside the media file."""
+    column, and without one the .txt or .caption file beside the media file."""
 
     rules = (
         Rule(
@@ -99,30 +99,43 @@ class Source(Model):
 
     rules = (
         Rule("!has(self.file) || !has(self.streams)", "set file or streams, not both"),
-        Rule("!has(self.file) || has(self.metadata)", "file needs a metadata table"),
         Rule(
-            "!has(self.streams) || has(self.metadata) || has(self.include)",
+            "!has(self.file) || has(self.metadata) || has(self.layout)",
+            "file needs a metadata table, or a layout with columns",
+        ),
+        Rule(
+            "!has(self.streams) || has(self.metadata) || has(self.include) || has(self.layout)",
             "streams needs a metadata table, or include to select one file of each sample",
         ),
         Rule("!has(self.references) || !has(self.streams)", "set references or streams, not both"),
         Rule(
-            "!has(self.references) || has(self.metadata) || has(self.include)",
+            "!has(self.references) || has(self.metadata) || has(self.include) || has(self.layout)",
             "references needs a metadata table, or include to select each sample's target",
         ),
         Rule(
-            "!has(self.caption) || !has(self.caption.column) || has(self.metadata)",
-            "caption.column needs a metadata table",
+            "!has(self.caption) || !has(self.caption.column) || has(self.metadata)"
+            " || has(self.layout)",
+            "caption.column needs a metadata table, or a layout with columns",
         ),
         Rule(
             "!has(self.caption) || !has(self.caption.key)"
             " || !(has(self.caption.column) || has(self.caption.text) || self.caption.fileName)",
             "caption.key goes only with caption.file",
         ),
+        Rule(
+            "!has(self.layout) || !has(self.metadata)"
+            " || self.layout == 'imagefolder' || self.layout == 'fastvideo'",
+            "metadata goes only with the layouts imagefolder and fastvideo",
+        ),
     )
 
     path: Location
-    """A folder or an s3:// prefix. Without `metadata`, every video and image under it is a
-    sample."""
+    """A folder or an s3:// prefix. It holds media files, or tar or Parquet shards of them."""
+    layout: (
+        Literal["folder", "kohya", "imagefolder", "fastvideo", "webdataset", "parquet"] | None
+    ) = None
+    """How the data is kept. By default it is found out, and a source that can be read in two ways
+    is refused."""
     metadata: Location | None = None
     """A table with a row for each sample, relative to `path`: CSV, TSV, JSON, JSON Lines or
     Parquet."""

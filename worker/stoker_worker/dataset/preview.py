@@ -14,6 +14,7 @@ from stoker_worker.dataset import Dataset, Variant
 from stoker_worker.dataset.descriptor import data_key
 from stoker_worker.dataset.index import Media
 from stoker_worker.dataset.tensors import LATENT, MASK, reference_latents
+from stoker_worker.media.location import locate
 from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.request import Request, Unusable
 from stoker_worker.storage import Store
@@ -37,7 +38,7 @@ def contact_sheet(
             row = dataset.read_stored(variant)
             tensors = {name: each.to_torch().float() for name, each in row.tensors.items()}
             decoded = decode(tensors[LATENT]).numpy()
-            request = dataset.request_like(source.resolve(media.file), variant.row)
+            request = dataset.request_like(locate(source, media.file, media.version), variant.row)
             original = _first_clip(decoders, request)
             given = {"mask": (tensors[MASK] * 255).byte().numpy()} if MASK in tensors else {}
             for at, latent in enumerate(reference_latents(tensors)):

@@ -1,9 +1,9 @@
 """Checks a dataset against its index, and with `source` against the files it was made from."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import pyarrow.parquet as pq
 
@@ -14,18 +14,18 @@ from stoker_worker.dataset.index import Part, Record, hash_of
 from stoker_worker.media.alterations import NEW_IN_REVISION_2
 from stoker_worker.media.pool import DecoderPool
 from stoker_worker.media.request import Request, Unusable
-from stoker_worker.storage import Store
 
 _THREADS = 8
 _TIMEOUT_SECONDS = 60
 _REMAKE = "delete it and run the EncodeJob again"
 
 
-class Originals(NamedTuple):
-    """The files that a dataset was made from."""
+class Originals(Protocol):
+    """The files that a dataset was made from, by their paths. Both methods raise Unusable."""
 
-    store: Store
-    read_caption: Callable[[str, Caption, Store], str]  # raises Unusable
+    def location(self, path: str) -> str: ...
+
+    def caption(self, path: str, options: Caption) -> str: ...
 
 
 def problems(dataset: Dataset, source: Originals | None = None) -> Iterator[str]:
@@ -99,8 +99,8 @@ class _Checker:
     ) -> Iterator[str]:
         changed = "has changed since it was encoded: touch it, and run the EncodeJob again"
         for media in [*record.streams.values(), *record.references]:
-            location = source.store.resolve(media.file)
             try:
+                location = source.location(media.file)
                 if self._decoders.hash(location, media.blocks) != media.hash:
                     yield f"{media.file} {changed}"
                 elif self._was_misread(self._dataset.request_like(location, media.rows[0])):
@@ -109,7 +109,7 @@ class _Checker:
                 yield f"{media.file} {error}"
         if record.caption_file and caption is not None:
             try:
-                if source.read_caption(record.caption_file, self._caption, source.store) != caption:
+                if source.caption(record.caption_file, self._caption) != caption:
                     yield f"{record.caption_file} {changed}"
             except Unusable as error:
                 yield f"{record.caption_file}: {error}"

@@ -99,8 +99,10 @@ class _Rank:
 
         process.reporter.phase(Phase.PLAN, f"Listing {self._spec.source.path}")
         inventory = Inventory(self._output)
-        plan = Plan(self._recipe, inventory, process.job_uid, beat)
+        plan = Plan(self._recipe, inventory, process.job_uid, beat, is_owner=True)
         plan.check_removals()
+        if plan.findings.is_worth_a_note(self._spec.source):
+            process.note("layout", " ".join(plan.findings.sentences(self._spec.source)))
         if plan.ignored:
             process.note("ignored", f"In the source, {describe_ignored(plan.ignored)}.")
         suspects = Suspects(inventory, plan, process)
@@ -127,7 +129,8 @@ class _Rank:
         empty_caption = f"empty-caption-{self._recipe.text_key([''])}.safetensors"
         descriptor = summary.descriptor(
             source=open_store(self._spec.source.path).url,
-            recipe=self._recipe.describe() | {"caption": self._spec.source.caption.to_dict()},
+            recipe=self._recipe.describe()
+            | {"caption": self._spec.source.caption.to_dict(), "layout": plan.findings.layout},
             model=self._describe_models(nothing_encoded=not len(plan)),
             key=self._recipe.key,
             streams=self._recipe.streams,

@@ -10,9 +10,9 @@ from multiprocessing.reduction import send_handle
 from typing import Any
 
 from stoker_worker.media.decode import decode, measure, probe, survey
+from stoker_worker.media.location import open_location
 from stoker_worker.media.request import Unusable
 from stoker_worker.media.source_file import SourceFile
-from stoker_worker.storage import open_file
 
 _BEAT_SECONDS = 0.25
 _QUESTIONS = {"probe": probe, "survey": survey, "measure": measure}
@@ -30,8 +30,7 @@ class Server:
         while True:
             task, location, argument = self._connection.recv()
             try:
-                store, key = open_file(location)
-                with SourceFile(store.open(key), self._beat) as file:
+                with SourceFile(open_location(location, self._beat), self._beat) as file:
                     answer = ("result", self._perform(task, file, argument))
             except Exception as error:  # whatever a file provokes costs that file alone
                 answer = ("error", _explain(error))

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker_api.encode import Caption
+from stoker_worker.media.location import open_location
 from stoker_worker.media.request import Unusable
 from stoker_worker.sources.sample import Excluded, Sample, SourcePath, printable
 from stoker_worker.sources.tables import decode_text, lookup
-from stoker_worker.storage import Store, open_file
+from stoker_worker.storage import Store
 
 _MAX_FILE_BYTES = 16 * 2**20
 # Far more than any text encoder reads. A tokenizer takes 300 bytes of memory for each character.
@@ -28,11 +29,11 @@ def caption_of(
     """
     text = sample.caption
     if sample.caption_file:
-        text, lacking = _read(sample.caption_file, options.key, source)
+        text, lacking = _read(_file_of(sample), options.key, source)
         if not text:
             without_caption(options, sample.files[0].path, lacking)
     if not text and options.generate and (file := generated()):
-        text, lacking = _read(file, None, source)
+        text, lacking = _read(SourcePath(file, ""), None, source)
         if not text:
             without_caption(options.model_copy(update={"generate": None}), file, lacking)
     if len(text) > _MAX_CHARACTERS:
@@ -55,12 +56,11 @@ def variants_of(caption: str, sample: Sample, options: Caption) -> list[str]:
     return caption.split("\n") if options.per_line or sample.per_line else [caption]
 
 
-def caption_in(path: str, options: Caption, source: Store) -> str:
+def caption_in(file: SourcePath, options: Caption, source: Store) -> str:
     """What a caption's file gives now. Raises Unusable."""
     try:
-        return caption_of(
-            Sample(path, "", [SourcePath(path, "")], caption_file=path), options, source
-        )
+        sample = Sample(file.path, "", [file], caption_file=file.path, caption_version=file.version)
+        return caption_of(sample, options, source)
     except Excluded as problem:
         raise Unusable(problem.reason) from None
 
@@ -73,11 +73,15 @@ def without_caption(options: Caption, file: str, why: str) -> None:
         raise Excluded(outcome, file, f"missing caption ({why}): {cure}")
 
 
-def _read(path: str, key: str | None, source: Store) -> tuple[str, str]:
+def _file_of(sample: Sample) -> SourcePath:
+    return SourcePath(sample.caption_file, sample.caption_version)
+
+
+def _read(file: SourcePath, key: str | None, source: Store) -> tuple[str, str]:
     """The caption, and what to say if it is blank."""
+    path = file.path
     try:
-        store, name = open_file(source.resolve(path))
-        with store.open(name) as stream:
+        with open_location(file.location(source)) as stream:
             data = stream.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise Excluded("failed", path, f"the caption file is over {_MAX_FILE_BYTES:,} bytes")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from stoker_worker.dataset.index import Record
+from stoker_worker.media.location import locate
 from stoker_worker.media.pool import DecoderDied
 from stoker_worker.media.request import Skipped, Unusable
 from stoker_worker.storage import Store
@@ -13,11 +14,11 @@ T = TypeVar("T")
 
 class SourcePath(NamedTuple):
     path: str  # under the source, unless a table names a file elsewhere
-    version: str  # its size, and its mtime or ETag
+    version: str  # its size, and its mtime or ETag; for a shard's member, the shard's and its place
 
     def location(self, source: Store) -> str:
         """Where a decoder finds its bytes."""
-        return source.resolve(self.path)
+        return locate(source, self.path, self.version)
 
 
 class Earlier(NamedTuple):
@@ -39,6 +40,7 @@ class Sample(NamedTuple):
     per_line: bool = False  # its layout lists several captions, which are the lines of `caption`
     earlier: Earlier | None = None
     suspect: bool = False  # its worker died while holding it
+    caption_version: str = ""  # of `caption_file`
 
     @classmethod
     def from_json(cls, values: list[Any]) -> "Sample":

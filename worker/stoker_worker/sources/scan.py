@@ -1,34 +1,39 @@
-"""The samples of a folder or a table, as far as a listing shows them. No media is opened."""
+"""The samples of a source in any layout, as far as a listing shows them. No media is opened."""
 
-import fnmatch
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from stoker_api.encode import Caption, Source
+from stoker_api.encode import Source
 from stoker_api.protocol import BadInput
+from stoker_worker.dataset.descriptor import read_descriptor
 from stoker_worker.dataset.index import Record, key_of
 from stoker_worker.dataset.overview import describe_ignored
 from stoker_worker.media import request as media
 from stoker_worker.sources.captions import without_caption
 from stoker_worker.sources.files import SourceFiles, is_empty
+from stoker_worker.sources.layouts.base import Context, Damage, Item, Layout
+from stoker_worker.sources.layouts.detect import detect
+from stoker_worker.sources.layouts.folder import Folder
+from stoker_worker.sources.layouts.table import Table
+from stoker_worker.sources.listings import Listings
 from stoker_worker.sources.sample import Excluded, Sample, SourcePath, printable
-from stoker_worker.sources.tables import read_table
+from stoker_worker.sources.selection import (
+    Selection,
+    is_media,
+    mask_beside,
+    sidecar_suffixes,
+    sidecars_of,
+)
 from stoker_worker.sources.templates import FILE_FIELDS, Template, file_fields
-from stoker_worker.storage import Store, open_file, open_store
+from stoker_worker.storage import Store, open_store
 
 MISSING = "the file does not exist"
+_REPEATS_NAMED = 8  # a job's status has little room
 
-_FILE_COLUMNS = ("file_name", "file", "path", "video", "image", "video_path", "image_path")
-_CAPTION_COLUMNS = ("caption", "text", "prompt")
-_MEDIA_SUFFIXES = media.IMAGE_SUFFIXES | media.VIDEO_SUFFIXES | media.UNSUPPORTED_SUFFIXES
-# OneTrainer keeps a picture's mask and its conditioning image beside it, under these names.
-_MASK = re.compile(r"-(mask|cond)label\.\w+$", re.IGNORECASE)
-
-Values = dict[str, str]
+Values = Mapping[str, str]
 
 
 class Reading(Protocol):
@@ -50,17 +55,57 @@ def open_source(spec: Source) -> Store:
     return source
 
 
-def is_mask(path: str) -> bool:
-    return _MASK.search(path) is not None
+@dataclass
+class Findings:
+    """What a scan learns besides the samples."""
+
+    layout: str = ""
+    description: str = ""
+    ignored: Counter[str] = field(default_factory=Counter)  # files that are no samples, by kind
+    repeats: Counter[int] = field(default_factory=Counter)  # samples, by their repeats
+    masks: int = 0
+
+    def sentences(self, spec: Source) -> list[str]:
+        sentences = [f"The source is read as {self.description}."]
+        if self.repeats.keys() - {1}:
+            counts = (f"{times} for {n:,}" for times, n in self.repeats.most_common(_REPEATS_NAMED))
+            total = self.repeats.total()
+            sentences.append(f"Repeats in an epoch: {', '.join(counts)} of {total:,} samples.")
+        if self.masks or spec.mask:
+            sentences.append(f"Samples with a mask: {self.masks:,} of {self.repeats.total():,}.")
+        return sentences
+
+    def is_worth_a_note(self, spec: Source) -> bool:
+        """Not for a plain folder, or for the table that the manifest names."""
+        return self.layout not in (Folder.name, Table.name) or bool(self.masks or spec.mask)
 
 
 def scan(
-    reading: Reading, output: Store, job_uid: str, ignored: Counter[str]
+    reading: Reading,
+    output: Store,
+    job_uid: str,
+    findings: Findings,
+    *,
+    may_write: bool = False,
+    beat: Callable[[], None] = lambda: None,
 ) -> Iterator[Sample | Record]:
-    """Each sample, or the record of why it is left out. Other files are counted in `ignored`."""
-    source = open_source(reading.source)
+    """Each sample, or the record of why it is left out. The output's owner `may_write` to it."""
+    spec, source = reading.source, open_source(reading.source)
+    listings, descriptor = Listings(source, output, may_write, beat), read_descriptor(output)
+    earlier = None
+    if descriptor and descriptor.samples.encoded:
+        earlier = descriptor.recipe.get("layout", Folder.name)
     with _explaining(source):
-        yield from _Scan(reading, source, output).samples(job_uid, ignored)
+        files = SourceFiles(source, output)
+        context = Context(spec, source, files, Selection(spec), listings, findings.ignored)
+        layout = detect(context, earlier)
+        findings.layout, findings.description = layout.name, layout.describe()
+        for found in _Scan(reading, layout).samples(job_uid):
+            if isinstance(found, Sample):
+                findings.repeats[found.repeats] += 1
+                findings.masks += found.mask is not None
+            yield found
+    listings.prune()
 
 
 @contextmanager
@@ -82,13 +127,9 @@ def _explaining(source: Store) -> Iterator[None]:
 
 
 class _Scan:
-    def __init__(self, reading: Reading, source: Store, output: Store) -> None:
-        self._reading, self._source = reading, source
+    def __init__(self, reading: Reading, layout: Layout) -> None:
+        self._reading, self._layout, self._context = reading, layout, layout.context
         self._spec = spec = reading.source
-        self._files = SourceFiles(source, output)
-        self._lacks = ""  # the table's own list of its columns
-        self._has_column = cache(self._look_for_column)
-        self._include, self._exclude = _matcher(spec.include or ["*"]), _matcher(spec.exclude or [])
         caption = spec.caption
         if spec.streams:
             self._paths = [Template(spec.streams[stream]) for stream in reading.streams]
@@ -96,31 +137,45 @@ class _Scan:
             self._paths = [Template(spec.file or self._default_file())]
         self._references = [Template(each) for each in spec.references or []]
         self._id = Template(spec.id) if spec.id else None
+        self._mask = Template(spec.mask) if spec.mask else None
         self._caption_file = Template(caption.file) if caption.file else None
         self._caption_column = caption.column
         chosen = caption.column or caption.file or caption.key or caption.file_name
         if not chosen and caption.text is None:
-            self._caption_column = self._only_column(_CAPTION_COLUMNS, "caption.column")
+            found = list(filter(layout.has_column, layout.caption_columns))
+            self._caption_column = self._only_column(found, "caption.column")
+        self._caption_suffixes: tuple[str, ...] = ()
+        if caption.text is None and not caption.file_name:
+            own = caption.file and (media.suffix_of(caption.file),)
+            self._caption_suffixes = own or sidecar_suffixes(caption)
         self._columns = self._named_columns()
+        # A table that was found unasked may leave files out, which the user should hear of.
+        is_unasked = isinstance(layout, Table) and not spec.metadata
+        self._unlisted = set(Folder(self._context).media()) if is_unasked else set()
 
-    def samples(self, job_uid: str, ignored: Counter[str]) -> Iterator[Sample | Record]:
-        seen: dict[str, int | str] = {}
-        for origin, path, values in self._rows() if self._spec.metadata else self._listed():
-            if not self._include(path) or self._exclude(path):
+    def samples(self, job_uid: str) -> Iterator[Sample | Record]:
+        seen: dict[str, str | tuple[str, int]] = {}
+        for item in self._layout.items(self._columns):
+            if isinstance(item, Damage):
+                name = printable(item.shard)
+                seen[name] = name
+                yield Excluded("failed", name, item.reason).record(name, "", job_uid)
                 continue
-            if kind := self._ignored_kind(path):
-                ignored[kind] += 1
+            if (path := self._path_of(item)) is None:
                 continue
-            values = file_fields(path) | values
-            sample_id = printable((self._id.fill(values) if self._id else path) or f"line {origin}")
+            values = {**file_fields(path), **item.values}
+            sample_id = printable((self._id.fill(values) if self._id else path) or self._row(item))
+            origin = item.path or (item.table, item.line)
             if seen.setdefault(sample_id, origin) != origin:
-                raise self._duplicate(sample_id, seen[sample_id], origin)
+                raise _duplicate(sample_id, seen[sample_id], origin)
             try:
-                yield self._sample(sample_id, path, values)
+                yield self._sample(sample_id, item, path, values)
             except Excluded as problem:
                 yield problem.record(sample_id, "", job_uid)
+        ignored = self._context.ignored
+        ignored.update(["not in the table"] * len(self._unlisted))
         if not seen:
-            where = self._spec.metadata or self._source.url
+            where = self._spec.metadata or self._context.store.url
             where += f" ({describe_ignored(ignored)})" if ignored else ""
             raise BadInput(
                 "InputEmpty",
@@ -128,51 +183,91 @@ class _Scan:
                 "source.include and source.exclude, and that the right volume is mounted.",
             )
 
-    def _listed(self) -> Iterator[tuple[int | str, str, Values]]:
-        caption = self._spec.caption
-        caption_suffix = None
-        if caption.text is None and not caption.file_name:
-            caption_suffix = media.suffix_of(caption.file) if caption.file else _sidecar(caption)
-        for path in self._files.visible():
-            if media.suffix_of(path) != caption_suffix:
-                yield path, path, {}
-
-    def _ignored_kind(self, path: str) -> str | None:
-        """What to count a file as, if it is no sample."""
-        if is_mask(path) and not (self._spec.streams and self._spec.metadata):
-            return "masks"
-        if self._spec.metadata or (suffix := media.suffix_of(path)) in _MEDIA_SUFFIXES:
+    def _path_of(self, item: Item) -> str | None:
+        """Of its media file. None if it is no sample."""
+        selection, path = self._context.selection, item.path
+        if path is None:
+            path = self._fill(self._paths[0], item, item.values)
+            file = item.files.find(path) if path else None  # for its true spelling
+            path = file.path if file else path
+            self._unlisted.discard(path)
+        elif path.lower().endswith(self._caption_suffixes):
             return None
-        return printable(suffix) or "without a suffix"
-
-    def _rows(self) -> Iterator[tuple[int | str, str, Values]]:
-        for row in read_table(*self._table(), self._columns):
-            path = self._files.tidy(self._paths[0].fill(row.values))
-            file = self._files.find(path) if path else None  # for its true spelling
-            yield row.line, file.path if file else path, row.values
-
-    def _sample(self, sample_id: str, path: str, values: Values) -> Sample:
-        if self._spec.metadata or self._spec.streams:
-            files = [self._media(self._files.tidy(each.fill(values))) for each in self._paths]
+        if not selection.takes(path, item.shard):
+            return None
+        if selection.is_mask(path) and not (self._spec.streams and self._layout.has_rows):
+            self._context.ignored["masks"] += 1
+        elif item.path is None or is_media(path):
+            return path
         else:
-            files = [self._media(path)]
-        caption, caption_file = self._caption(path, values)
-        references = self._references_of(path, values)
-        facts = [part for file in (*files, *references, caption_file or ()) for part in file]
-        stamp = key_of(self._reading.key, sample_id, caption, *facts)
-        caption_path = caption_file.path if caption_file else ""
-        return Sample(sample_id, stamp, files, caption, caption_path, references)
+            self._context.ignore(path)
+        return None
 
-    def _references_of(self, path: str, values: Values) -> tuple[SourcePath, ...]:
-        given = [each for each in self._references if all(values[f].strip() for f in each.fields)]
+    def _row(self, item: Item) -> str:
+        return f"line {item.line}" + ("" if self._spec.metadata else f" of {item.table}")
+
+    def _fill(self, template: Template, item: Item, values: Values) -> str:
+        """A path under the source. One that comes from a table's column may start elsewhere."""
+        written, tidy = template.fill(values), self._context.files.tidy
+        if not any(field in item.values for field in template.fields):
+            return tidy(written)
+        paths = [tidy(written, folder) for folder in item.folders]
+        return next(filter(item.files.find, paths), paths[0]) if written and paths[1:] else paths[0]
+
+    def _sample(self, sample_id: str, item: Item, path: str, values: Values) -> Sample:
+        if item.path is None:
+            files = [self._media(item, self._fill(each, item, values)) for each in self._paths]
+        else:
+            files = [self._media(item, path)]  # first, since a bad name must fill no template
+            if self._spec.streams:
+                files = [self._media(item, self._fill(each, item, values)) for each in self._paths]
+        self._unlisted.difference_update(file.path for file in files)
+        caption, caption_file = self._caption(item, path, values)
+        references = self._references_of(item, path, values)
+        mask, per_line = self._mask_of(item, path, values), self._caption_column in item.listed
+        facts = [part for file in (*files, *references, caption_file or ()) for part in file]
+        # These count only where they are used, so the stamps of other samples do not change.
+        facts += ["mask", *mask] if mask else []
+        facts += [f"repeats {item.repeats}"] * (item.repeats != 1) + ["per line"] * per_line
+        stamp = key_of(self._reading.key, sample_id, caption, *facts)
+        caption_path, caption_version = caption_file or ("", "")
+        return Sample(
+            sample_id,
+            stamp,
+            files,
+            caption,
+            caption_path,
+            references,
+            mask=mask,
+            repeats=item.repeats,
+            per_line=per_line,
+            caption_version=caption_version,
+        )
+
+    def _references_of(self, item: Item, path: str, values: Values) -> tuple[SourcePath, ...]:
+        given = [each for each in self._references if each.is_given(values)]
         if len(given) < self._reading.least_references:
             raise Excluded("failed", path, "the table names no reference for it")
-        return tuple(self._media(self._files.tidy(each.fill(values))) for each in given)
+        references = tuple(self._media(item, self._fill(each, item, values)) for each in given)
+        self._unlisted.difference_update(file.path for file in references)
+        return references
 
-    def _media(self, path: str) -> SourcePath:
+    def _mask_of(self, item: Item, path: str, values: Values) -> SourcePath | None:
+        if not self._mask:
+            file = item.files.find_cheaply(mask_beside(path))
+        elif self._mask.is_given(values):
+            file = item.files.find(self._fill(self._mask, item, values))
+        else:
+            return None
+        if file is None:
+            return None
+        self._unlisted.discard(file.path)
+        return self._media(item, file.path)
+
+    def _media(self, item: Item, path: str) -> SourcePath:
         if not path:
             raise Excluded("failed", "", "the table names no file for it")
-        if (file := self._files.find(path)) is None:
+        if (file := item.files.find(path)) is None:
             raise Excluded("failed", path, MISSING)
         suffix = media.suffix_of(path)
         if suffix in media.UNSUPPORTED_SUFFIXES:
@@ -184,7 +279,7 @@ class _Scan:
             raise Excluded("failed", file.path, reason)
         return file
 
-    def _caption(self, path: str, values: Values) -> tuple[str, SourcePath | None]:
+    def _caption(self, item: Item, path: str, values: Values) -> tuple[str, SourcePath | None]:
         options = self._spec.caption
         if options.text is not None:
             return options.text, None
@@ -195,85 +290,86 @@ class _Scan:
                 without_caption(options, path, f"its {self._caption_column} cell is blank")
             return text, None
         if self._caption_file:
-            names = [self._files.tidy(self._caption_file.fill(values))]
-            kind = self._caption_file.text
+            names = [self._fill(self._caption_file, item, values)]
         else:
-            suffix = _sidecar(options)
-            names, kind = (
-                [path.rpartition(".")[0] + suffix, path + suffix],
-                f"{suffix} file beside it",
-            )
-        file = next(filter(None, map(self._files.find, names)), None)
+            names = sidecars_of(path, options)
+        file = next(filter(None, map(item.files.find, names)), None)
+        if file is None and item.doubt:
+            raise Excluded("failed", path, item.doubt)
         if file is None or is_empty(file):
-            without_caption(options, path, "its file is empty" if file else f"no {kind}")
+            without_caption(options, path, "its file is empty" if file else self._lacking())
             return "", None
         return "", file
 
+    def _lacking(self) -> str:
+        """Where a caption was looked for."""
+        if self._caption_file:
+            return f"no {self._caption_file.text}"
+        lacking = f"no {' or '.join(self._caption_suffixes)} file beside it"
+        if self._layout.has_rows and not self._spec.caption.key:
+            lacking += f", and {self._field('caption.column')} names no column"
+        return lacking
+
     def _named_columns(self) -> list[str]:
         """Except in the media's own path, a column takes precedence over the file's fields."""
+        layout = self._layout
         of_media = [field for template in self._paths for field in template.fields]
-        templates = (self._id, self._caption_file, *self._references)
+        templates = (self._id, self._caption_file, self._mask, *self._references)
         others = [f for each in templates if each for f in each.fields]
-        if not self._spec.metadata:
+        if not layout.has_rows:
             if unknown := [field for field in of_media + others if field not in FILE_FIELDS]:
                 raise BadInput(
                     "InvalidTemplate",
                     f"A template names {{{unknown[0]}}}, but without source.metadata there are "
                     "only {path}, {dir}, {name} and {stem}.",
                 )
+            spec = self._spec
+            if (spec.streams or spec.references) and not spec.include:
+                message = f"With the layout {layout.name}, source.streams and source.references "
+                raise BadInput("InvalidTemplate", f"{message}need source.include.")
+            if self._caption_column or spec.file:
+                message = f"The layout {layout.name} has no columns for source.file or "
+                raise BadInput("InvalidTemplate", f"{message}caption.column to name.")
             return []
-        others = [field for field in others if field not in FILE_FIELDS or self._has_column(field)]
-        return of_media + others + ([self._caption_column] if self._caption_column else [])
+        others = [field for field in others if field not in FILE_FIELDS or layout.has_column(field)]
+        caption = [self._caption_column] if self._caption_column else []
+        return list(dict.fromkeys(of_media + others + caption))
 
     def _default_file(self) -> str:
-        if not self._spec.metadata:
+        if not self._layout.has_rows:
             return "{path}"
-        if column := self._only_column(_FILE_COLUMNS, "file"):
+        if column := self._only_column(self._layout.file_columns(), "file"):
             return f"{{{column}}}"
-        raise BadInput(
-            "TableInvalid",
-            f'Name the column of media files, as in source.file: "{{clip}}". {self._lacks}',
-        )
+        example = 'source.file: "{clip}"'
+        message = f"Name the column of media files, as in {example}. {self._layout.list_columns()}"
+        raise BadInput("TableInvalid", message)
 
-    def _only_column(self, candidates: tuple[str, ...], field: str) -> str | None:
-        found = list(filter(self._has_column, candidates)) if self._spec.metadata else []
+    def _only_column(self, found: list[str], field: str) -> str | None:
         if len(found) > 1:
             raise BadInput(
                 "TableInvalid",
-                f"{self._spec.metadata} has the columns {' and '.join(found)}. Choose one with "
-                f"source.{field}.",
+                f"{self._spec.metadata or self._context.store.url} has the columns "
+                f"{' and '.join(found)}. Choose one with {self._field(field)}.",
             )
         return found[0] if found else None
 
-    def _look_for_column(self, column: str) -> bool:
-        try:
-            next(read_table(*self._table(), [column]), None)
-        except BadInput as error:
-            if "has no column" not in error.message:
-                raise
-            self._lacks = error.message[error.message.index("Its columns") :]
-            return False
-        return True
-
-    def _table(self) -> tuple[Store, str]:
-        return open_file(self._source.resolve(str(self._spec.metadata)))
-
-    def _duplicate(self, sample_id: str, first: int | str, second: int | str) -> BadInput:
-        where = f"lines {first} and {second} of {self._spec.metadata}"
-        return BadInput(
-            "DuplicateId",
-            f"Two samples have the id {sample_id!r}: "
-            f"{where if self._spec.metadata else f'{first!r} and {second!r}'}. "
-            "Remove one, or set source.id to a template that tells them apart.",
-        )
+    def _field(self, name: str) -> str:
+        """A manifest may name a column only if it says where the columns are."""
+        is_told = self._spec.metadata or self._spec.layout
+        return f"source.{name}" + ("" if is_told else f" (with source.layout: {self._layout.name})")
 
 
-def _sidecar(caption: Caption) -> str:
-    """The suffix of a caption's file beside its media file."""
-    return ".json" if caption.key else ".txt"
-
-
-def _matcher(patterns: list[str]) -> Callable[[str], object]:
-    """`*` also matches `/`, and letter case does not count."""
-    translated = (fnmatch.translate(pattern.replace("**/", "*")) for pattern in patterns)
-    return re.compile("|".join(translated) or "(?!)", re.IGNORECASE).match
+def _duplicate(
+    sample_id: str, first: str | tuple[str, int], second: str | tuple[str, int]
+) -> BadInput:
+    if isinstance(first, str) or isinstance(second, str):
+        where = f"{first!r} and {second!r}"
+    elif first[0] == second[0]:
+        where = f"lines {first[1]} and {second[1]} of {first[0]}"
+    else:
+        where = f"line {first[1]} of {first[0]} and line {second[1]} of {second[0]}"
+    return BadInput(
+        "DuplicateId",
+        f"Two samples have the id {sample_id!r}: {where}. "
+        "Remove one, or set source.id to a template that tells them apart.",
+    )

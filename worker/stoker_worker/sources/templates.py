@@ -8,6 +8,13 @@ from stoker_api.protocol import BadInput
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
 FILE_FIELDS = ("path", "dir", "name", "stem")
+_FIELD_PATTERNS = {
+    "{dir}/": "(?:.+/)?",  # the top of the source has no folder
+    "{dir}": ".+",
+    "{path}": ".+",
+    "{name}": "[^/]+",
+    "{stem}": "[^/]+",
+}
 
 
 class Template:
@@ -24,6 +31,19 @@ class Template:
         pieces = self._pieces.copy()
         pieces[1::2] = [values[field] for field in self.fields]
         return "".join(pieces)
+
+    def is_given(self, values: Mapping[str, str]) -> bool:
+        """False if one of its cells is blank."""
+        return all(values[field].strip() for field in self.fields)
+
+    def as_pattern(self) -> re.Pattern[str] | None:
+        """Every path that it can give. None if a table's column decides that."""
+        if not set(self.fields) <= set(FILE_FIELDS):
+            return None
+        pattern = re.escape(posixpath.normpath(self.text.replace("\\", "/")))
+        for field, anything in _FIELD_PATTERNS.items():
+            pattern = pattern.replace(re.escape(field), anything)
+        return re.compile(pattern, re.IGNORECASE)
 
 
 def file_fields(path: str) -> dict[str, str]:

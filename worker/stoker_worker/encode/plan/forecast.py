@@ -47,6 +47,8 @@ def forecast(spec: EncodeJobSpec, probes: int) -> dict[str, Any]:
     reuse = plan.tally["reused"] + unchanged + round(totals.confirmed)
     encode = max(0, plan.total - reuse - skipped - failed)
     return {
+        "layout": plan.findings.layout,
+        "source": plan.findings.sentences(spec.source),
         "samples": plan.total,
         "encode": encode,
         "reuse": reuse,

@@ -14,7 +14,8 @@ from stoker_worker.encode.ledger import Tally, tally_of
 from stoker_worker.encode.plan.inventory import Inventory
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.sources.sample import Earlier, Sample
-from stoker_worker.sources.scan import MISSING, is_mask, scan
+from stoker_worker.sources.scan import MISSING, Findings, scan
+from stoker_worker.sources.selection import is_label
 
 _SHARD_BYTES = 256 * 2**20
 _SHARD_SAMPLES = 64
@@ -26,12 +27,19 @@ class Plan:
     each with its earlier result, from which a worker copies the tensors that still hold."""
 
     def __init__(
-        self, recipe: Recipe, inventory: Inventory, job_uid: str, beat: Callable[[], None]
+        self,
+        recipe: Recipe,
+        inventory: Inventory,
+        job_uid: str,
+        beat: Callable[[], None],
+        *,
+        is_owner: bool = False,
     ) -> None:
         self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
         self.generated = GeneratedCaptions(inventory.output)
         self.total = 0
-        self.ignored: Counter[str] = Counter()  # files that are no samples, by their kind
+        self.findings = Findings()
+        self.ignored = self.findings.ignored
         self._settled: list[bytes] = []  # compressed
         self.tally: Tally = Counter()  # of the settled samples
         self.published_rows = 0
@@ -45,7 +53,7 @@ class Plan:
         self._spool = tempfile.SpooledTemporaryFile(32 * 2**20)  # noqa: SIM115
         inventory.refuse_foreign_files()
         inventory.refuse_own_table(recipe.spec.source)
-        self._scan(beat)
+        self._scan(beat, is_owner)
         for part in inventory.published_parts():
             kept = self._take_up(part)
             for record in part.records:
@@ -94,10 +102,13 @@ class Plan:
                 "whole, or set allowRemovals: true.",
             )
 
-    def _scan(self, beat: Callable[[], None]) -> None:
+    def _scan(self, beat: Callable[[], None], is_owner: bool) -> None:
         samples: list[Sample] = []
         excluded: list[Record] = []
-        for found in scan(self.recipe, self._inventory.output, self._job_uid, self.ignored):
+        output, findings = self._inventory.output, self.findings
+        for found in scan(
+            self.recipe, output, self._job_uid, findings, may_write=is_owner, beat=beat
+        ):
             if isinstance(found, Record):
                 excluded.append(found)
                 if found.reason == MISSING:
@@ -167,7 +178,7 @@ class Plan:
 
 
 def _holds_mask(record: Record) -> bool:
-    return any(is_mask(media.file) for media in record.streams.values())
+    return any(is_label(media.file) for media in record.streams.values())
 
 
 def shard_sizes(samples: int, workers: int, sample_bytes: int) -> list[int]:

@@ -98,16 +98,18 @@ class _Checker:
         self, record: Record, caption: str | None, source: Originals
     ) -> Iterator[str]:
         changed = "has changed since it was encoded: touch it, and run the EncodeJob again"
-        for media in [*record.streams.values(), *record.references]:
+        for media in filter(None, [*record.streams.values(), *record.references, record.mask]):
             try:
                 location = source.location(media.file)
                 if self._decoders.hash(location, media.blocks) != media.hash:
                     yield f"{media.file} {changed}"
-                elif self._was_misread(self._dataset.request_like(location, media.rows[0])):
+                elif media.rows and self._was_misread(
+                    self._dataset.request_like(location, media.rows[0])
+                ):
                     yield f"{media.file} was decoded wrongly by Stoker 0.1: run the EncodeJob again"
             except Unusable as error:
                 yield f"{media.file} {error}"
-        if record.caption_file and caption is not None:
+        if record.caption_file and caption is not None and not record.caption_is_generated:
             try:
                 if source.caption(record.caption_file, self._caption) != caption:
                     yield f"{record.caption_file} {changed}"

@@ -75,7 +75,8 @@ def _readings(context: Context, folder: Folder) -> list[Layout]:
     shards = [each for each in (WebDataset(context), Parquet(context)) if each.is_present()]
     if is_captioned and not _needs_no_table(context):
         shards = [each for each in shards if each.has_captions()]
-    needs_none = spec.caption.missing == "empty" and not tables and folder.is_present()
+    may_lack_captions = spec.caption.missing == "empty" or spec.caption.generate is not None
+    needs_none = may_lack_captions and not tables and folder.is_present()
     return [folder] * (is_captioned or needs_none) + tables + shards
 
 

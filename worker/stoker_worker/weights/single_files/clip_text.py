@@ -2,7 +2,7 @@
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.single_files.layout import Layout, count, split_in_three
+from stoker_worker.weights.single_files.layout import FileLayout, count, split_in_three
 
 # To the names of a CLIPTextModel. Those that transformers wrote only lose their prefix.
 _NAMES = {
@@ -78,10 +78,10 @@ def _projected_convert(tensors: Tensors) -> Tensors:
 
 
 LAYOUTS = {
-    "CLIPTextModel": Layout(
+    "CLIPTextModel": FileLayout(
         _config, _convert, _FIRST_INSIDE, f"{_BESIDE}|text_projection", _select_as_sd_reads_it
     ),
-    "CLIPTextModelWithProjection": Layout(
+    "CLIPTextModelWithProjection": FileLayout(
         _projected_config, _projected_convert, _SECOND_INSIDE, _BESIDE, _select
     ),
 }

@@ -4,7 +4,7 @@ import math
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.single_files.layout import Layout, count, split_in_three
+from stoker_worker.weights.single_files.layout import FileLayout, count, split_in_three
 
 _NAMES = {
     r"^visual\.head": "visual_projection.weight",
@@ -45,5 +45,5 @@ def _convert(tensors: Tensors) -> Tensors:
 
 
 LAYOUTS = {
-    "CLIPVisionModelWithProjection": Layout(_config, _convert, beside=r"textual\.|log_scale")
+    "CLIPVisionModelWithProjection": FileLayout(_config, _convert, beside=r"textual\.|log_scale")
 }

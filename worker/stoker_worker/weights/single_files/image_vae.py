@@ -4,7 +4,7 @@ import torch
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import diffusers_converter, renamed
-from stoker_worker.weights.single_files.layout import VAE_INSIDE, Layout, OtherNetwork, count
+from stoker_worker.weights.single_files.layout import VAE_INSIDE, FileLayout, OtherNetwork, count
 
 # The two layouts' names for a stage's first block.
 _FIRST_IN_STAGE = {
@@ -78,6 +78,6 @@ def _flux2_convert(tensors: Tensors) -> Tensors:
 
 
 LAYOUTS = {
-    "AutoencoderKL": Layout(_config, _convert, VAE_INSIDE, _BESIDE, _select),
-    "AutoencoderKLFlux2": Layout(_flux2_config, _flux2_convert, VAE_INSIDE, _BESIDE, _select),
+    "AutoencoderKL": FileLayout(_config, _convert, VAE_INSIDE, _BESIDE, _select),
+    "AutoencoderKLFlux2": FileLayout(_flux2_config, _flux2_convert, VAE_INSIDE, _BESIDE, _select),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.language_models import LAYER, with_common_names
-from stoker_worker.weights.single_files.layout import Layout, OtherNetwork, count
+from stoker_worker.weights.single_files.layout import FileLayout, OtherNetwork, count
 
 _FIRST = "language_model.layers.0"
 # Which of these a layer has tells the architectures apart.
@@ -116,10 +116,10 @@ def _gemma3(tensors: Tensors) -> Config:
     return {"text_config": text | {"rope_parameters": rope, "sliding_window": 1024}}
 
 
-def _layout(config: Callable[[Tensors], Config]) -> Layout:
+def _layout(config: Callable[[Tensors], Config]) -> FileLayout:
     inside = r"text_encoders\.(qwen|mistral|gemma)\w+\.transformer\."
     tokenizers = r"spiece_model|tekken_model|tokenizer_json"
-    return Layout(config, dict, inside, tokenizers, with_common_names)
+    return FileLayout(config, dict, inside, tokenizers, with_common_names)
 
 
 LAYOUTS = {

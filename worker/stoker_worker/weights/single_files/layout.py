@@ -14,7 +14,7 @@ class OtherNetwork(Exception):
     """The file holds a network of another class. The text says how that shows."""
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """`config` and `convert` get the file's own weights. A KeyError means another network."""
 
     config: Callable[[Tensors], Config]

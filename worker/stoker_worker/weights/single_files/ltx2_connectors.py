@@ -6,7 +6,7 @@ of the denoiser alone may have only that rest.
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.single_files.layout import Layout, count
+from stoker_worker.weights.single_files.layout import FileLayout, count
 
 _INSIDE = r"(model\.diffusion_model\.)?(?=\w+_embeddings_connector\.|text_embedding_projection\.)"
 _NAMES = {
@@ -62,4 +62,4 @@ def _stream(tensors: Tensors, stream: str) -> dict[str, object]:
     }
 
 
-LAYOUTS = {"LTX2TextConnectors": Layout(_config, _convert, _INSIDE)}
+LAYOUTS = {"LTX2TextConnectors": FileLayout(_config, _convert, _INSIDE)}

@@ -4,7 +4,7 @@ from typing import Any
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import diffusers_converter, renamed
-from stoker_worker.weights.single_files.layout import VAE_INSIDE, Layout, OtherNetwork, count
+from stoker_worker.weights.single_files.layout import VAE_INSIDE, FileLayout, OtherNetwork, count
 
 # diffusers' converter stops at LTX-2's three stages.
 _FOURTH_STAGE = {r"up_blocks\.7": "up_blocks.3.upsamplers.0", r"up_blocks\.8": "up_blocks.3"}
@@ -73,4 +73,4 @@ def _config(tensors: Tensors) -> Config:
 
 
 _UNUSED_STATISTICS = r"per_channel_statistics\.(channel|mean-of-stds)"
-LAYOUTS = {"AutoencoderKLLTX2Video": Layout(_config, _convert, VAE_INSIDE, _UNUSED_STATISTICS)}
+LAYOUTS = {"AutoencoderKLLTX2Video": FileLayout(_config, _convert, VAE_INSIDE, _UNUSED_STATISTICS)}

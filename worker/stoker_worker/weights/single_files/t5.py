@@ -2,7 +2,7 @@
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.single_files.layout import Layout, count
+from stoker_worker.weights.single_files.layout import FileLayout, count
 
 _UMT5_NAMES = {
     r"^token_embedding": "shared",
@@ -41,5 +41,5 @@ def _convert(tensors: Tensors) -> Tensors:
 
 
 # ComfyUI's files carry the tokenizer.
-_T5 = Layout(_config, _convert, r"text_encoders\.(um)?t5xxl\.transformer\.", "spiece_model")
+_T5 = FileLayout(_config, _convert, r"text_encoders\.(um)?t5xxl\.transformer\.", "spiece_model")
 LAYOUTS = {"UMT5EncoderModel": _T5, "T5EncoderModel": _T5}

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.single_files.layout import VAE_INSIDE, Layout, OtherNetwork, count
+from stoker_worker.weights.single_files.layout import VAE_INSIDE, FileLayout, OtherNetwork, count
 
 # The normalisation is in Wan's source code, not in its checkpoints. Qwen-Image keeps Wan2.1's.
 _WAN21_MEAN = [-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508]
@@ -140,7 +140,7 @@ def _qwen21_config(tensors: Tensors) -> Config:
 
 
 LAYOUTS = {
-    "AutoencoderKLWan": Layout(_wan_config, _convert, VAE_INSIDE),
-    "AutoencoderKLQwenImage": Layout(_wan21_config, _convert, VAE_INSIDE),
-    "AutoencoderKLQwenImage21": Layout(_qwen21_config, _qwen21_convert, VAE_INSIDE),
+    "AutoencoderKLWan": FileLayout(_wan_config, _convert, VAE_INSIDE),
+    "AutoencoderKLQwenImage": FileLayout(_wan21_config, _convert, VAE_INSIDE),
+    "AutoencoderKLQwenImage21": FileLayout(_qwen21_config, _qwen21_convert, VAE_INSIDE),
 }

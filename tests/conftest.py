@@ -6,16 +6,31 @@ from collections import Counter
 import pytest
 from hypothesis import settings
 
+from support.azure import azure_variables, azurite
+from support.gcs import google_variables, stand_in_gcs
 from support.s3 import BUCKET, s3_server, stand_in_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# No test may reach a real account or a metadata address. The `s3` fixture names a real server.
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+# No test may reach a real account or a metadata address. Each client gets keys, so that it never
+# looks for any. Should a test remove them, the metadata service's own address is loopback too.
+# The fixtures below name servers that answer.
+_NOWHERE = "127.0.0.1:1"
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZUR", "GOOGLE_", "GCE_"))]:
     del os.environ[name]
 os.environ.update(
-    AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none"
+    AWS_ENDPOINT_URL=f"http://{_NOWHERE}",
+    AWS_ACCESS_KEY_ID="none",
+    AWS_SECRET_ACCESS_KEY="none",
+    AWS_METADATA_ENDPOINT=f"http://{_NOWHERE}",
+    AWS_EC2_METADATA_DISABLED="true",
+    **azure_variables(f"http://{_NOWHERE}"),
+    AZURE_MSI_ENDPOINT=f"http://{_NOWHERE}",
+    IDENTITY_ENDPOINT=f"http://{_NOWHERE}",
+    **google_variables(f"http://{_NOWHERE}"),
+    GCE_METADATA_HOST=_NOWHERE,
+    GCE_METADATA_IP=_NOWHERE,
 )
 
 
@@ -51,10 +66,41 @@ def amazon(monkeypatch):
         yield server
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(scope="session")
+def azurite_variables(tmp_path_factory):
+    if not shutil.which("azurite-blob"):
+        pytest.skip("needs Azurite's `azurite-blob` on PATH")
+    with azurite(tmp_path_factory.mktemp("azurite")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def az(azurite_variables, monkeypatch):
+    """A new, empty az:// prefix on Azurite."""
+    for name, value in azurite_variables.items():
+        monkeypatch.setenv(name, value)
+    return f"az://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def google(monkeypatch):
+    with stand_in_gcs() as server:
+        for name, value in server.variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def gs(google):
+    """An empty gs:// prefix on a stand-in for Google's server."""
+    return f"gs://{BUCKET}/data"
+
+
+@pytest.fixture(params=["disk", "s3", "gs", "az"])
 def location(request, tmp_path):
     """A new, empty folder on each kind of storage."""
-    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "store")
+    is_disk = request.param == "disk"
+    return str(tmp_path / "store") if is_disk else request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the programs that the tests use and that are not on PATH yet: Debian's packages with
-# apt-get (as root), and conda-forge's with micromamba, into .tools/.
+# apt-get (as root), and conda-forge's with micromamba and npm's with npm, into .tools/.
 #
 #   tools/install-tools.sh test|e2e|all
 set -euo pipefail
@@ -11,10 +11,12 @@ PATH=$prefix/bin:$PATH:/usr/sbin:/sbin
 # Each entry is PROGRAM:PACKAGE. A name that no program has forces the install.
 debian=(ffmpeg:ffmpeg promtool:prometheus)
 conda=()
+npm=()
 # Helm 3 may be there, but lacks options that the tests use.
 [[ $(helm version --short 2>/dev/null) == v[4-9]* ]] || conda+=(helm-4:kubernetes-helm=4)
 add_test() {
-  conda+=(weed:seaweedfs=4)
+  conda+=(weed:seaweedfs=4 npm:nodejs=22)
+  npm+=(azurite-blob:azurite@3)
 }
 add_e2e() {
   debian+=(buildah:buildah catatonit:catatonit conntrack:conntrack containerd:containerd
@@ -59,6 +61,19 @@ if ((${#packages[@]})); then
   else
     echo "Install micromamba and run this again, or put the programs of these conda-forge" \
       "packages on PATH: ${packages[*]}" >&2
+    status=1
+  fi
+fi
+
+mapfile -t packages < <(missing "${npm[@]}")
+if ((${#packages[@]})); then
+  if command -v npm >/dev/null; then
+    # micromamba refuses to create its environment in a folder that holds other files.
+    mkdir -p "$prefix/conda-meta" && touch "$prefix/conda-meta/history"
+    npm install --global --prefix "$prefix" --ignore-scripts --no-audit --no-fund \
+      --loglevel=error "${packages[@]}"
+  else
+    echo "Install Node.js and run this again, for these npm packages: ${packages[*]}" >&2
     status=1
   fi
 fi

@@ -78,3 +78,18 @@ def test_a_renewed_file_is_masked_and_so_is_its_old_value(tmp_path, monkeypatch)
     (tmp_path / "new").write_text("second-value")
     (tmp_path / "new").replace(tmp_path / "token")
     assert redact("first-value second-value") == "[secret] [secret]"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_SECRET_ACCESS_KEY", "open/sesame"),
+        ("AZURE_STORAGE_ACCOUNT_KEY", "open/sesame"),
+        ("AZURE_STORAGE_ACCESS_KEY", "open/sesame"),
+        ("AZURE_STORAGE_SAS_KEY", "sv=2022-11-02&sig=open%2Fsesame&sp=rl"),
+        ("GOOGLE_SERVICE_ACCOUNT_KEY", '{"private_key": "-----BEGIN\\nopen/sesame\\n"}'),
+    ],
+)
+def test_the_keys_of_each_cloud_are_masked(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert redact("refused open/sesame, open%2Fsesame") == "refused [secret], [secret]"

@@ -29,7 +29,7 @@ def s3_server(folder):
     services = ("master", "volume", "filer", "s3")
     flags = [f"{name}.port{kind}" for name in services for kind in ("", ".grpc")]
     reservations = ExitStack()
-    ports = {flag: reservations.enter_context(_reserved_port()) for flag in flags}
+    ports = {flag: reservations.enter_context(reserved_port()) for flag in flags}
     command = [
         *["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"],
         *["-s3", f"-s3.config={folder / 's3.json'}", "-s3.port.iceberg=0"],
@@ -40,7 +40,7 @@ def s3_server(folder):
     with (folder / "weed.log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        wait_for(lambda: server.poll() is not None or _listens(ports["s3.port"]))
+        wait_for(lambda: server.poll() is not None or listens(ports["s3.port"]))
         assert server.poll() is None, (folder / "weed.log").read_text()
         master = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
         subprocess.run(
@@ -58,7 +58,7 @@ def s3_server(folder):
 
 
 @contextmanager
-def _reserved_port():
+def reserved_port():
     """The server may listen on it, but no connection gets it as its own end meanwhile."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -66,13 +66,13 @@ def _reserved_port():
         yield holder.getsockname()[1]
 
 
-def _listens(port):
+def listens(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
         return True
     return False
 
 
-class _StandInHandler(BaseHTTPRequestHandler):
+class StandInHandler(BaseHTTPRequestHandler):
     def do_PUT(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
         if self.server.conflicts:
@@ -88,7 +88,10 @@ class _StandInHandler(BaseHTTPRequestHandler):
             return self._reply(200, self._listing(dict(parse_qsl(urlsplit(self.path).query))))
         if (data := self.server.objects.get(self._key())) is None:
             return self._refuse(404, "NoSuchKey")
-        return self._reply(200, data, data)
+        if not self.headers["Range"]:
+            return self._reply(200, data, data)
+        part, content_range = cut_range(data, self.headers["Range"])
+        return self._reply(206, part, data, content_range)
 
     def do_HEAD(self):
         self.server.heads += 1
@@ -116,8 +119,10 @@ class _StandInHandler(BaseHTTPRequestHandler):
     def _refuse(self, status, code):
         self._reply(status, f"<Error><Code>{code}</Code></Error>".encode())
 
-    def _reply(self, status, body, stored=b""):
+    def _reply(self, status, body, stored=b"", content_range=None):
         self.send_response(status)
+        if content_range:
+            self.send_header("Content-Range", content_range)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", _etag(stored))
         self.send_header("Last-Modified", "Wed, 01 Jan 2025 00:00:00 GMT")
@@ -129,6 +134,13 @@ class _StandInHandler(BaseHTTPRequestHandler):
         pass
 
 
+def cut_range(data, header):
+    """What a Range header asks for, and the reply's Content-Range."""
+    first, last = map(int, header.removeprefix("bytes=").split("-"))
+    part = data[first : last + 1]
+    return part, f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+
+
 def _etag(data):
     return f'"{hashlib.md5(data).hexdigest()}"'
 
@@ -137,9 +149,16 @@ def _etag(data):
 def stand_in_s3():
     """For what Amazon's S3 does and SeaweedFS does not: it keeps any key as it is spelled, and
     answers the next `conflicts` writes with 409. `variables` name it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _StandInHandler) as server:
+    with serving(StandInHandler) as server:
         server.objects, server.conflicts, server.heads = {}, 0, 0
         server.variables = _variables(server.server_port)
+        yield server
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stoker_api.protocol import BadInput
+from stoker_worker.storage import bucket as bucket_module
 from stoker_worker.storage import open_file, open_store, writing_output
-from stoker_worker.storage import s3 as s3_module
 from support.s3 import BUCKET, STAND_IN_PAGE
 
 
@@ -124,7 +124,7 @@ def test_a_conflict_on_s3_does_not_mean_that_the_file_exists(amazon, monkeypatch
     assert not store.create("file", b"second")
     assert store.read("file") == b"first"
 
-    monkeypatch.setattr(s3_module, "_CONFLICT_WAITS", (0, 0))
+    monkeypatch.setattr(bucket_module, "_CONFLICT_WAITS", (0, 0))
     amazon.conflicts = 3
     with pytest.raises(OSError, match="409"):
         store.create("other", b"")
@@ -134,7 +134,7 @@ def test_a_conflict_on_s3_does_not_mean_that_the_file_exists(amazon, monkeypatch
     "invalid", [["05//a.jpg"], ["/a.jpg", "12/../a.jpg", "12\tb.jpg", "zz//z.jpg"]]
 )
 def test_a_key_that_cannot_be_asked_for_costs_only_itself(invalid, amazon, monkeypatch):
-    monkeypatch.setattr(s3_module, "_PAGE_KEYS", STAND_IN_PAGE, raising=False)
+    monkeypatch.setattr(bucket_module, "_PAGE_KEYS", STAND_IN_PAGE, raising=False)
     store = open_store(f"s3://{BUCKET}/data")
     amazon.objects = {f"data/{n:02} é#.jpg": b"x" * (n + 1) for n in range(40)} | {"other": b"x"}
     good = list(store.list())
@@ -154,6 +154,77 @@ def test_an_output_under_a_file_is_refused(tmp_path):
         store.write("a", b"")
 
 
-def test_other_schemes_are_refused():
-    with pytest.raises(BadInput, match="gs://bucket"):
-        open_store("gs://bucket/data")
+@pytest.mark.parametrize("url", ["ftp://bucket/data", "gs://", "az://data@account/photos"])
+def test_other_addresses_are_refused(url):
+    with pytest.raises(BadInput, match=url):
+        open_store(url)
+
+
+def test_a_path_in_another_cloud_is_absolute(tmp_path):
+    for url in ("s3://a/b", "gs://a/b", "az://a/b"):
+        assert open_store(str(tmp_path)).resolve(url) == url
+
+
+@pytest.mark.parametrize(
+    ("cloud", "name", "value"),
+    [
+        ("az", "AZURE_STORAGE_ACCOUNT_KEY", "d3Jvbmcta2V5"),
+        ("gs", "GOOGLE_BEARER_TOKEN", "wrong-token"),
+    ],
+)
+def test_wrong_keys_name_their_cloud(cloud, name, value, request, monkeypatch):
+    url = request.getfixturevalue(cloud)
+    monkeypatch.setenv(name, value)
+    store = open_store(url)
+    with pytest.raises(PermissionError):
+        keys(store)
+    cure = name.partition("_")[0] + r"_\* keys"
+    with pytest.raises(BadInput, match=cure) as refusal, writing_output(store):
+        store.create("file", b"")
+    assert value not in refusal.value.message
+
+
+def test_azure_needs_its_account_named(az, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_NAME")
+    with pytest.raises(BadInput, match="AZURE_STORAGE_ACCOUNT_NAME"):
+        open_store(az)
+
+
+def test_a_move_on_azure_keeps_the_source_until_the_copy_is_whole(az, monkeypatch):
+    store = open_store(az)
+    store.write("source", b"content")
+
+    class SlowCopies:
+        def copy(self, source, target, overwrite):
+            client.put(target, b"")
+
+        def __getattr__(self, name):
+            return getattr(client, name)
+
+    client, store._client = store._client, SlowCopies()
+    monkeypatch.setattr(bucket_module, "_COPY_WAITS", (0, 0))
+    with pytest.raises(TimeoutError):
+        store.move("source", "target")
+    assert store.read("source") == b"content"
+
+
+def test_a_tree_is_deleted_though_another_process_deletes_a_part(location, monkeypatch):
+    store = open_store(location)
+    for number in range(6):
+        store.write(f"tree/{number}", b"x")
+    listing = store.list
+
+    def outdated(prefix):
+        entries = list(listing(prefix))
+        store.delete("tree/0")
+        return entries
+
+    monkeypatch.setattr(store, "list", outdated)
+    store.delete_tree("tree")
+    assert not list(listing())
+
+
+def test_a_key_that_cannot_be_asked_for_is_named_where_it_fails_the_listing(google, gs):
+    google.objects["data/a//b.jpg"] = b"photo"
+    with pytest.raises(OSError, match=r"a//b\.jpg.*Rename"):
+        keys(open_store(gs))

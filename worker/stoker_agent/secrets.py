@@ -15,7 +15,10 @@ from urllib.parse import unquote
 from stoker_api.protocol import SECRET_DIR_ENV, SECRET_NAMES_ENV, SECRET_PATHS_ENV
 
 _SHORTEST = 6  # hiding a Secret's "true" or "443" would garble everything else
-_USUAL_NAMES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|SECRET_ACCESS_KEY)$")
+_USUAL_NAMES = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|CONNECTION_STRING"
+    r"|(API|ACCESS|ACCOUNT|MASTER|SAS|ENCRYPTION)_KEY)$"
+)
 # A Secret may be a whole settings file or address, of which a program shows only the key inside.
 _SETTING = re.compile(
     r"""(?:token|secret|password|passwd|key|auth)\w{0,30}["']?(?:[ \t]*[=:][ \t]*|[ \t]+)"""
@@ -23,6 +26,7 @@ _SETTING = re.compile(
     re.IGNORECASE,
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_AZURE_SIGNATURE = re.compile(r"\bsig=([^&;\s]+)")
 _NEVER_ESCAPED = re.compile("[A-Za-z0-9]+")
 _BACKSLASH = r"(?:\\|%(?:25)?5[Cc])"
 
@@ -123,7 +127,7 @@ def _contents(path: Path) -> Iterator[str]:
 
 
 def _parts(value: str) -> Iterator[str]:
-    texts = [value, *map(unquote, _URL_PASSWORD.findall(value))]
+    texts = [value, *map(unquote, _URL_PASSWORD.findall(value) + _AZURE_SIGNATURE.findall(value))]
     for quoted, *plain in _SETTING.findall(value):
         texts += [quoted, *plain]
         with suppress(ValueError):

@@ -13,7 +13,7 @@ from stoker_operator.observation import Problem
 
 _DIE_WITH_POD = ("emptyDir", "ephemeral", "gitRepo")
 _NEVER_WRITABLE = ("configMap", "secret", "downwardAPI", "projected", "image")
-_CURE = "Put it on a writable claim in workers.volumes, or give an s3:// address."
+_CURE = "Put it on a writable claim in workers.volumes, or give an s3://, gs:// or az:// address."
 
 
 def lost_output(job: Job, settings: Settings) -> Problem | None:

@@ -1,4 +1,4 @@
-"""One small interface over local disk and S3, with one primitive: create-if-absent."""
+"""One small interface over local disk and buckets, with one primitive: create-if-absent."""
 
 import errno
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stoker_api.protocol import BadInput
-from stoker_worker.storage.base import Buffer, Entry, Store, is_absolute
+from stoker_worker.storage.base import BUCKET_VARIABLES, Buffer, Entry, Store, is_absolute
 from stoker_worker.storage.local import LocalStore
 
 __all__ = [
@@ -26,15 +26,16 @@ STATE_FOLDER = ".stoker"
 
 
 def open_store(location: str) -> Store:
-    """A folder, relative to the current one, or `s3://bucket/prefix`."""
+    """A folder, relative to the current one, or an address such as `s3://bucket/prefix`."""
     scheme, separator, _ = location.partition("://")
     if not separator:
         return LocalStore(location)
-    if scheme != "s3":
-        raise BadInput("UnknownStorage", f"{location} is neither a path nor an s3:// address.")
-    from stoker_worker.storage.s3 import S3Store
+    if scheme not in BUCKET_VARIABLES:
+        message = f"{location} is neither a path nor an s3://, gs:// or az:// address."
+        raise BadInput("UnknownStorage", message)
+    from stoker_worker.storage.bucket import BucketStore
 
-    return S3Store(location)
+    return BucketStore(location)
 
 
 def open_file(location: str) -> tuple[Store, str]:
@@ -52,9 +53,10 @@ def writing_output(output: Store) -> Iterator[None]:
         lasting = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError)
         if not lasting and error.errno != errno.EROFS:
             raise
+        variables = BUCKET_VARIABLES.get(output.url.partition("://")[0])
         cure = (
-            "Check that the bucket exists and that the AWS_* keys may write to it."
-            if output.local_path() is None
+            f"Check that the bucket exists and that the {variables}* keys may write to it."
+            if variables
             else f"Put output.path in a folder that user {os.getuid()} may write, on a volume that "
             "is not readOnly. workers.securityContext.fsGroup makes a new volume writable."
         )

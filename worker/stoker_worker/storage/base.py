@@ -6,21 +6,24 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
+# Each kind of bucket, and how the names of the variables with its keys start.
+BUCKET_VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
+_ABSOLUTE_STARTS = ("/", *(f"{scheme}://" for scheme in BUCKET_VARIABLES))
 _CHUNK_BYTES = 16 * 2**20
 
 
 def is_absolute(path: str) -> bool:
-    return path.startswith(("/", "s3://"))
+    return path.startswith(_ABSOLUTE_STARTS)
 
 
 class Entry(NamedTuple):
     key: str
     size: int
-    version: str  # the modification time on disk, the ETag on S3
+    version: str  # the modification time on disk, the ETag in a bucket
 
 
 class Store(ABC):
-    """Files under a folder or an S3 prefix, named by keys with `/` between their parts.
+    """Files under a folder or a bucket's prefix, named by keys with `/` between their parts.
 
     Safe to share between threads. Every failure is an OSError: FileNotFoundError and
     PermissionError where they apply. A write is whole or absent, and durable once it returns.
@@ -69,7 +72,7 @@ class Store(ABC):
 
     @abstractmethod
     def move(self, source: str, target: str) -> None:
-        """Replace `target`. After a crash on S3, both may exist."""
+        """Replace `target`. After a crash in a bucket, both may exist."""
 
     @abstractmethod
     def delete(self, key: str) -> None:

@@ -58,7 +58,8 @@ class LocalStore(Store):
                 raise BadInput(
                     "StorageNotAtomic",
                     f"The file system at {self.url} has no hard links, so it cannot create a file "
-                    "atomically. Use another volume, or an s3:// path in place of a bucket mount.",
+                    "atomically. Use another volume, or in place of a mounted bucket its "
+                    "s3://, gs:// or az:// address.",
                 ) from error
         return True
 

@@ -1,29 +1,26 @@
-"""Storage on S3, configured by the standard AWS_* variables."""
+"""Storage in a bucket: on S3, Google Cloud Storage or Azure Blob Storage."""
 
-import io
-import os
 import random
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cache
 from itertools import islice
 from typing import Any, BinaryIO
 
 from obstore import exceptions
-from obstore.store import S3Store as Client
 
+from stoker_api.protocol import BadInput
 from stoker_worker.storage.base import Buffer, Entry, Store
-from stoker_worker.storage.s3_keys import every_key
+from stoker_worker.storage.clouds import CLOUDS
+from stoker_worker.storage.ranges import open_by_range
 
-_READ_AHEAD_BYTES = 2**20
 _SINGLE_UPLOAD_BYTES = 64 * 2**20
-# S3 takes 10,000 parts, so this allows files of 320 GiB.
+# S3 and Google take 10,000 parts, so this allows files of 320 GiB.
 _PART_BYTES = 32 * 2**20
 _PAGE_KEYS = 1000
 _CONFLICT_WAITS = (0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)  # in seconds
+_COPY_WAITS = (0.1, 0.5, 1, 2, 4, *[10] * 30)
 
 
 class _Conflict(OSError):
@@ -31,28 +28,37 @@ class _Conflict(OSError):
 
 
 class _InvalidKey(FileNotFoundError):
-    """S3 allows `//`, `..` and control characters in a key, but obstore cannot ask for it."""
+    """A bucket allows `//`, `..` and control characters in a key, but obstore cannot ask for it."""
 
 
 class _InvalidKeyOnPage(OSError):
     """obstore gives none of a listing's page if it holds such a key."""
 
 
-class S3Store(Store):
+class BucketStore(Store):
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
+        scheme, _, path = url.partition("://")
+        self._cloud = CLOUDS[scheme]
+        self._bucket, _, prefix = path.rstrip("/").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        with self._as_os_errors(""):
-            self._client = _client(self._bucket, settings)
+        if not self._bucket or "@" in self._bucket:
+            message = f"{url} names no bucket or container. Write it as {scheme}://name/folder."
+            raise BadInput("UnknownStorage", message)
+        try:
+            with self._as_os_errors(""):
+                self._client = self._cloud.client(self._bucket)
+        except OSError as error:
+            cure = f"Correct the workers' {self._cloud.variables}* variables"
+            if scheme == "az":
+                cure += ", which must include AZURE_STORAGE_ACCOUNT_NAME"
+            raise BadInput("UnknownStorage", f"Cannot connect to {error}. {cure}.") from None
 
-    def child(self, prefix: str) -> "S3Store":
-        return S3Store(self.locate(prefix))
+    def child(self, prefix: str) -> "BucketStore":
+        return BucketStore(self.locate(prefix))
 
     def open(self, key: str) -> BinaryIO:
-        size = self._head(key).size
-        return io.BufferedReader(_RangeReader(self, key, size), _READ_AHEAD_BYTES)
+        return open_by_range(self, key, self._head(key).size)
 
     def read(self, key: str) -> bytes:
         with self._as_os_errors(key):
@@ -93,22 +99,39 @@ class S3Store(Store):
         seen = {prefix}
         try:
             yield from _unseen(self._pages(prefix), seen)
-        except _InvalidKeyOnPage:
+        except _InvalidKeyOnPage as error:
+            if not self._cloud.every_key:
+                raise OSError(f"{error}. Rename that file") from None
             yield from _unseen(self._around_invalid_keys(prefix, seen), seen)
 
     def move(self, source: str, target: str) -> None:
         with self._as_os_errors(source):
-            self._client.rename(self._prefix + source, self._prefix + target, overwrite=True)
+            self._client.copy(self._prefix + source, self._prefix + target, overwrite=True)
+        if self._cloud.copies_in_background:
+            self._await_copy(source, target)
+        self.delete(source)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError), self._as_os_errors(key):
             self._client.delete(self._prefix + key)
 
     def delete_tree(self, prefix: str) -> None:
-        entries = (entry for entry in self.list(prefix) if entry.version)
-        if paths := [self._prefix + entry.key for entry in entries]:
-            with self._as_os_errors(prefix):
-                self._client.delete(paths)
+        keys = [entry.key for entry in self.list(prefix) if entry.version]
+        try:
+            if keys:
+                with self._as_os_errors(prefix):
+                    self._client.delete([self._prefix + key for key in keys])
+        except FileNotFoundError:  # Google and Azure stop at a file that is gone already
+            with ThreadPoolExecutor(32) as pool:
+                [*pool.map(self.delete, keys)]
+
+    def _await_copy(self, source: str, target: str) -> None:
+        size = self._head(source).size
+        for seconds in _COPY_WAITS:
+            if self._head(target).size == size:
+                return
+            time.sleep(seconds)
+        raise TimeoutError(f"{self.locate(source)}: its copy to {target} has not ended")
 
     def _create(self, key: str, data: Buffer) -> bool:
         try:
@@ -126,7 +149,8 @@ class S3Store(Store):
 
     def _around_invalid_keys(self, prefix: str, seen: set[str]) -> Iterator[Entry]:
         """Asks for a spoilt page's files one by one, and goes on by pages after it."""
-        paths = every_key(self._bucket, self._prefix + prefix)
+        assert self._cloud.every_key
+        paths = self._cloud.every_key(self._bucket, self._prefix + prefix)
         keys = (key for path in paths if (key := path.removeprefix(self._prefix)) not in seen)
         with ThreadPoolExecutor(32) as pool:
             while page := [*islice(keys, _PAGE_KEYS)]:
@@ -172,8 +196,9 @@ def _unseen(entries: Iterable[Entry], seen: set[str]) -> Iterator[Entry]:
 
 
 def _os_error_type(error: Exception) -> type[OSError]:
-    if "status code: 409 Conflict" in str(error):  # which obstore reads as "already exists"
-        return _Conflict
+    # obstore reads every 409 as "already exists", which only this one of Azure's means.
+    if "status code: 409 Conflict" in str(error):
+        return FileExistsError if "BlobAlreadyExists" in str(error) else _Conflict
     if str(error).startswith("Encountered object with invalid path"):
         return _InvalidKeyOnPage
     if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
@@ -182,20 +207,8 @@ def _os_error_type(error: Exception) -> type[OSError]:
     if isinstance(error, FileNotFoundError) or "404 Not Found" in str(error):
         return FileNotFoundError
     denied = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
-    return (
-        PermissionError if isinstance(error, denied) or "403 Forbidden" in str(error) else OSError
-    )
-
-
-@cache
-def _client(bucket: str, settings: tuple[tuple[str, str], ...]) -> Client:
-    """One connection pool for each bucket. The client reads `settings` from the environment."""
-    plain_http = any("ENDPOINT" in name and value.startswith("http://") for name, value in settings)
-    return Client(
-        bucket,
-        client_options={"allow_http": plain_http, "timeout": timedelta(minutes=5)},
-        retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=2)},
-    )
+    is_refused = any(status in str(error) for status in ("401 Unauthorized", "403 Forbidden"))
+    return PermissionError if isinstance(error, denied) or is_refused else OSError
 
 
 def _parts(data: Buffer | Iterable[Buffer]) -> Iterator[bytes]:
@@ -203,36 +216,3 @@ def _parts(data: Buffer | Iterable[Buffer]) -> Iterator[bytes]:
         view = memoryview(buffer)
         for start in range(0, view.nbytes, _PART_BYTES):
             yield bytes(view.cast("B")[start : start + _PART_BYTES])
-
-
-class _RangeReader(io.RawIOBase):
-    """The file interface that pyarrow and PyAV expect."""
-
-    def __init__(self, store: Store, key: str, size: int) -> None:
-        self._store, self._key, self._size = store, key, size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        self._position = max(0, origin + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def _take(self, length: int) -> bytes:
-        length = max(0, min(length, self._size - self._position))
-        data = self._store.read_range(self._key, self._position, length)
-        self._position += len(data)
-        return data

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from support.azure import azure_variables, azurite
 from support.gcs import google_variables, stand_in_gcs
+from support.hub_dataset import TOKEN, stand_in_hub
 from support.s3 import BUCKET, s3_server, stand_in_s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -94,6 +95,23 @@ def google(monkeypatch):
 def gs(google):
     """An empty gs:// prefix on a stand-in for Google's server."""
     return f"gs://{BUCKET}/data"
+
+
+@pytest.fixture
+def dataset_hub(monkeypatch):
+    """A stand-in for the hub's datasets, which this process and its children use."""
+    from huggingface_hub import constants
+
+    with stand_in_hub() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+            monkeypatch.setattr(constants, name, False)
+            monkeypatch.setenv(name, "0")
+        yield hub
 
 
 @pytest.fixture(params=["disk", "s3", "gs", "az"])

@@ -30,6 +30,7 @@ from stoker_worker.runtime.ownership import Ownership
 from stoker_worker.runtime.process import Process
 from stoker_worker.sources.scan import open_source
 from stoker_worker.storage import open_store
+from stoker_worker.storage.pins import pinned
 from stoker_worker.weights.hub import Hub
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,10 @@ log = logging.getLogger(__name__)
 
 def run(spec: EncodeJobSpec, process: Process) -> None:
     output = open_store(spec.output.path)
+    spec = spec.model_copy(deep=True)
+    spec.source.path = pinned(spec.source.path, output, process.job_uid)
+    if spec.source.metadata:
+        spec.source.metadata = pinned(spec.source.metadata, output, process.job_uid)
     if process.is_leader:
         open_source(spec.source)  # the commonest mistake is named before anything is written
         with Ownership(output, process) as ownership:

@@ -1,4 +1,4 @@
-"""One small interface over local disk and buckets, with one primitive: create-if-absent."""
+"""One interface over local disk, buckets and the hub, with one primitive: create-if-absent."""
 
 import errno
 import os
@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stoker_api.protocol import BadInput
-from stoker_worker.storage.base import BUCKET_VARIABLES, Buffer, Entry, Store, is_absolute
+from stoker_worker.storage.base import (
+    BUCKET_VARIABLES,
+    HUB_SCHEME,
+    Buffer,
+    Entry,
+    Store,
+    is_absolute,
+)
 from stoker_worker.storage.local import LocalStore
 
 __all__ = [
@@ -30,8 +37,12 @@ def open_store(location: str) -> Store:
     scheme, separator, _ = location.partition("://")
     if not separator:
         return LocalStore(location)
+    if scheme == HUB_SCHEME:
+        from stoker_worker.storage.hub_dataset import HubDatasetStore
+
+        return HubDatasetStore(location)
     if scheme not in BUCKET_VARIABLES:
-        message = f"{location} is neither a path nor an s3://, gs:// or az:// address."
+        message = f"{location} is neither a path nor an s3://, gs://, az:// or hf:// address."
         raise BadInput("UnknownStorage", message)
     from stoker_worker.storage.bucket import BucketStore
 

@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 Buffer = bytes | bytearray | memoryview
 # Each kind of bucket, and how the names of the variables with its keys start.
 BUCKET_VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
-_ABSOLUTE_STARTS = ("/", *(f"{scheme}://" for scheme in BUCKET_VARIABLES))
+HUB_SCHEME = "hf"
+_ABSOLUTE_STARTS = ("/", *(f"{scheme}://" for scheme in (*BUCKET_VARIABLES, HUB_SCHEME)))
 _CHUNK_BYTES = 16 * 2**20
 
 

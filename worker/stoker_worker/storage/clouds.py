@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import NamedTuple
 
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -14,7 +14,8 @@ from stoker_worker.storage.s3_keys import every_key
 Client = S3Store | GCSStore | AzureStore
 
 
-class Cloud(NamedTuple):
+@dataclass(frozen=True)
+class Cloud:
     client_class: type[Client]
     variables: str  # how the names of its variables start
     # Lists the keys that obstore refuses as well. Without it, such a key fails the listing.
@@ -24,7 +25,7 @@ class Cloud(NamedTuple):
 
     def client(self, bucket: str) -> Client:
         settings = tuple(item for item in os.environ.items() if item[0].startswith(self.variables))
-        return _client(self.client_class, bucket, settings)
+        return _client(self, bucket, settings)
 
 
 CLOUDS = {
@@ -35,13 +36,13 @@ CLOUDS = {
 
 
 @cache
-def _client(kind: type[Client], bucket: str, settings: tuple[tuple[str, str], ...]) -> Client:
+def _client(cloud: Cloud, bucket: str, settings: tuple[tuple[str, str], ...]) -> Client:
     """One connection pool for each bucket. The client reads `settings` from the environment."""
     plain_http = any(
         ("ENDPOINT" in name or name.endswith("BASE_URL")) and value.startswith("http://")
         for name, value in settings
     )
-    return kind(
+    return cloud.client_class(
         bucket,
         client_options={"allow_http": plain_http, "timeout": timedelta(minutes=5)},
         retry_config={"max_retries": 10, "retry_timeout": timedelta(minutes=2)},

@@ -23,11 +23,16 @@ class Seq2Seq(Model):
     model: Location
     """A hub id or a folder that AutoModelForSeq2SeqLM loads, with its tokenizer."""
     train: Location
-    """The training pairs: a JSON Lines, JSON, CSV, TSV or Parquet file."""
+    """The training pairs: a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped or not, or a
+    pattern such as `data/train-*.parquet`. On a volume, or at an s3://, gs://, az:// or
+    hf://datasets/ address."""
     validation: Location | None = None
-    """The pairs to evaluate on."""
+    """The pairs to evaluate on, named as `train` is."""
     validation_fraction: float | None = Field(None, gt=0, lt=1)
     """Evaluate on this share of the training pairs instead, and do not train on them."""
+    column_names: list[Name] | None = Field(None, min_length=2, max_length=256)
+    """For CSV and TSV files without a header row: a name for each column, in order, such as
+    `[source, target]`. Their first line is then a pair."""
     source_column: Name = "source"
     """The column with the model's input. Dots reach into nested columns: `translation.en`."""
     target_column: Name = "target"

@@ -1,5 +1,6 @@
 """What a seq2seq job says about its pairs and its model, and that each cure it names works."""
 
+import gzip
 import json
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from stoker_worker.storage import open_store
 from stoker_worker.train.task import Context, MicroBatch
 from stoker_worker.train.tasks.seq2seq.task import Seq2SeqTask
 from stoker_worker.weights.hub import Hub
+from support.hub_dataset import DATASET
 from support.pipelines import save_tensors
 from support.seq2seq import Job, load, save_model, save_pairs, tokenize
 
@@ -173,3 +175,37 @@ def test_a_models_own_code_runs_once_it_is_trusted(tmp_path, monkeypatch):
     with pytest.raises(BadInput, match=r"set seq2seq\.trustRemoteCode"):
         build(job)
     assert first_loss(build(job, seq2seq={"trustRemoteCode": True})) > 0
+
+
+def as_tsv(pairs):
+    return "".join(f"{pair['source']}\t{pair['target']}\n" for pair in pairs).encode()
+
+
+def test_gzipped_shards_without_a_header_on_the_hub_are_the_same_data(tmp_path, dataset_hub):
+    job = Job(tmp_path, seq2seq={"validation": str(tmp_path / "dev.jsonl")})
+    for name, pairs in (("train", job.pairs), ("dev", job.held_out)):
+        # A TSV's cells lose the spaces at their ends.
+        pairs[:] = [{side: text.strip() or "a" for side, text in pair.items()} for pair in pairs]
+        save_pairs(tmp_path / f"{name}.jsonl", pairs)
+    files = {
+        "data/train-0.tsv.gz": gzip.compress(as_tsv(job.pairs[:9])),
+        "data/train-1.tsv.gz": gzip.compress(as_tsv(job.pairs[9:]) + b"no target\t\n"),
+        "data/dev.tsv": as_tsv(job.held_out),
+    }
+    dataset_hub.push(files)
+    fields = {"train": f"{DATASET}/data/train-*", "validation": f"{DATASET}/data/dev.tsv"}
+    with pytest.raises(BadInput, match=r"no header row.*columnNames: \[source, target\]"):
+        build(job, seq2seq=fields)
+
+    dataset_hub.push({"data/train-0.tsv": b"pushed\tafter the job began\n"})
+    fields["columnNames"] = ["source", "target"]
+    task = build(job, seq2seq=fields)
+    assert task.identity == build(job).identity
+    assert task.name(9) == "line 1 of train-1.tsv.gz"
+    assert notes_of(task) == [
+        "Left out for an empty text: 1 of 18 training rows (line 9 of train-1.tsv.gz)."
+    ]
+    with pytest.raises(BadInput, match=r"is a folder.*data/dev\.tsv, data/train-0"):
+        build(job, seq2seq={"train": DATASET})
+    with pytest.raises(BadInput, match=r"both match .*dev\.tsv"):
+        build(job, seq2seq=fields | {"train": f"{DATASET}/data/*"})

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import islice
 from typing import BinaryIO, NamedTuple, TextIO
 
-from stoker_worker.sources.tables.rows import Invalid, TableRow, matches, no_such_column
+from stoker_worker.sources.tables.rows import Invalid, NoHeader, TableRow, matches, no_such_column
 from stoker_worker.sources.tables.text import MAX_LINE_CHARACTERS, as_text, lines_of
 
 _DELIMITERS = ",;\t|"
@@ -30,10 +30,19 @@ class _Sign(Enum):
     AMBIGUOUS = auto()  # it may be one row, or one for each line
 
 
-def read_delimited(stream: BinaryIO, columns: list[str]) -> Iterator[TableRow]:
+def read_delimited(
+    stream: BinaryIO, columns: list[str], header: list[str] | None = None
+) -> Iterator[TableRow]:
+    """`header` names the columns of a file whose first line is a row."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     text = as_text(stream)
-    above, delimiter, header = _find_header(islice(lines_of(text), _HEADER_SEARCH_LINES), columns)
+    first_lines = islice(lines_of(text), _HEADER_SEARCH_LINES)
+    if header is None:
+        above, delimiter, header = _find_header(first_lines, columns)
+    elif missing := [column for column in columns if not matches(header, column)]:
+        raise no_such_column(missing, header)
+    else:
+        above, delimiter = 0, _find_delimiter(list(first_lines), len(header))
     for column in columns:
         if len(matches(header, column)) > 1:
             raise Invalid(f"has more than one column {column!r}. Rename the others")
@@ -48,10 +57,13 @@ def read_delimited(stream: BinaryIO, columns: list[str]) -> Iterator[TableRow]:
                 if delimiter == "\t"
                 else f"Put double quotes around a text that holds {delimiter!r}"
             )
-            raise Invalid(
-                f"has {len(cells)} cells on line {line}, under a header of {len(header)}. {cure}"
-            )
+            width = f"under a header of {len(header)}"
+            if not above:
+                width, cure = f"for {len(header)} columns", f"{cure}, or name every column"
+            raise Invalid(f"has {len(cells)} cells on line {line}, {width}. {cure}")
         cells += [""] * (len(header) - len(cells))
+        if not above and line == 1 and all(map(_is_name, cells, header)):
+            continue  # the file has that very header after all
         if cells != header:  # as where two files were joined
             yield TableRow(line, {column: cells[place].strip() for column, place in places})
 
@@ -68,8 +80,45 @@ def _find_header(lines: Iterable[str], columns: list[str]) -> tuple[int, str, li
                 candidates.append(((found, -number, len(names)), number, delimiter, names))
     _, number, delimiter, names = max(candidates, key=lambda c: c[0], default=(0, 0, "", []))
     if missing := [column for column in columns if not matches(names, column)]:
-        raise no_such_column(missing, names)
+        problem = no_such_column(missing, names)
+        raise NoHeader(problem) if names and missing == columns else problem
     return number, delimiter or ",", names
+
+
+def _is_name(cell: str, name: str) -> bool:
+    return bool(matches([cell], name))
+
+
+def _find_delimiter(lines: list[str], width: int) -> str:
+    """Without a header: the one that cuts most of the first rows into `width` cells."""
+    fitting, is_tabbed = {}, False
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(
+            lines,
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
+            skipinitialspace=True,
+        )
+        rows = [cells for cells in reader if "".join(cells).strip()]
+        # A row may end with a delimiter.
+        fitting[delimiter] = sum(len(row) >= width and not any(row[width:]) for row in rows)
+        if delimiter == "\t":
+            is_tabbed = 2 * sum(len(row) > 1 for row in rows) >= len(rows)
+    # Sentences often hold one comma each, but hardly ever a tab.
+    if is_tabbed or (most := max(fitting.values())) == fitting["\t"] > 0:
+        return "\t"
+    if not most:
+        raise Invalid(
+            f"has no row of {width} cells in its first lines. Name each of its columns, and part "
+            "them with tabs, commas, semicolons or bars"
+        )
+    best = [delimiter for delimiter, count in fitting.items() if count == most]
+    if len(best) > 1:
+        raise Invalid(
+            f"is ambiguous: its columns may be parted by {' or by '.join(map(repr, best))}. "
+            "Add a header row, or part them with tabs"
+        )
+    return best[0]
 
 
 def _is_quoted_tsv(text: TextIO, above: int, width: int) -> bool:
@@ -88,7 +137,7 @@ def _is_quoted_tsv(text: TextIO, above: int, width: int) -> bool:
     doubtful = [line for sign, line in first_lines.items() if sign in merging]
     if not doubtful:
         return True
-    header = next(islice(lines_of(text), above - 1, None))
+    header = next(islice(lines_of(text), above - 1, None)) if above else ""
     is_quoted = _Sign.QUOTED in first_lines or header.startswith('"')
     is_plain = _Sign.PLAIN in first_lines or _Sign.BARE_QUOTE in first_lines
     if is_quoted != is_plain:

@@ -16,6 +16,10 @@ class Invalid(Exception):
     """The end of a sentence that starts with the table's name."""
 
 
+class NoHeader(Invalid):
+    """What was taken for the header may be a row."""
+
+
 @lru_cache(maxsize=4096)
 def _loose(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()

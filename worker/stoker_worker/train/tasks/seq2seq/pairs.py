@@ -1,6 +1,7 @@
 """Reads pairs of texts, turns them into tokens, and says what was lost on the way."""
 
 import logging
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
@@ -14,8 +15,10 @@ from stoker_api.protocol import BadInput
 from stoker_api.seq2seq import Seq2Seq
 from stoker_worker.distributed.group import Group
 from stoker_worker.runtime.process import Process
-from stoker_worker.sources.tables import read_table
-from stoker_worker.storage import open_file
+from stoker_worker.sources.tables import HeaderNotFound, TableRow, read_table
+from stoker_worker.sources.tables.patterns import canonical, matching_files
+from stoker_worker.storage import Store, open_file
+from stoker_worker.storage.pins import pinned
 from stoker_worker.train.batches import shuffled
 
 log = logging.getLogger(__name__)
@@ -44,11 +47,11 @@ class Findings:
         self._process = process
         self._found: dict[Cause, list[str]] = defaultdict(list)
 
-    def add(self, cause: Cause, lines: Sequence[int], among: str) -> None:
+    def add(self, cause: Cause, lines: Sequence[str], among: str) -> None:
         """`among` says what the lines were counted in: "20 training sources"."""
         if not lines:
             return
-        named = ", ".join(map(str, lines[:_LINES_NAMED])) + ", ..." * (len(lines) > _LINES_NAMED)
+        named = ", ".join(lines[:_LINES_NAMED]) + ", ..." * (len(lines) > _LINES_NAMED)
         self._found[cause].append(f"{len(lines)} of {among} (line {named})")
         topic = f"pairs {cause.name.lower()}"
         self._process.note(topic, f"{cause.value}: {', '.join(self._found[cause])}.")
@@ -58,15 +61,31 @@ class Pair(NamedTuple):
     line: int
     source: str
     target: str
+    file: str = ""  # only if there are several
+
+    @property
+    def place(self) -> str:
+        """What follows the word "line" in a message."""
+        return f"{self.line} of {self.file}" if self.file else str(self.line)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value}
 
 
 def read_splits(
-    spec: Seq2Seq, seed: int, group: Group, findings: Findings
+    spec: Seq2Seq, seed: int, group: Group, output: Store, findings: Findings
 ) -> tuple[list[Pair], list[Pair]]:
     """The pairs to train on, and those to evaluate on."""
-    train = _read(spec, spec.train, "training", group, findings)
-    if spec.validation:
-        return train, _read(spec, spec.validation, "validation", group, findings)
+
+    def files_of(location: str) -> list[str]:
+        return matching_files(pinned(location, output, group.process.job_uid), outside=output.url)
+
+    train_files = files_of(spec.train)
+    validation_files = files_of(spec.validation) if spec.validation else []
+    _require_apart(train_files, validation_files)
+    train = _read(spec, train_files, "training", group, findings)
+    if validation_files:
+        return train, _read(spec, validation_files, "validation", group, findings)
     if not spec.validation_fraction:
         return train, []
     count = max(1, round(spec.validation_fraction * len(train)))
@@ -81,34 +100,66 @@ def read_splits(
 def digest(pairs: Sequence[Pair]) -> str:
     """Of the texts alone: the same pairs in another file, or another format, are the same."""
     hashed = xxhash.xxh3_128()
-    for _, source, target in pairs:
+    for _, source, target, _ in pairs:
         hashed.update(f"{len(source)} {len(target)} {source}{target}".encode())
     return hashed.hexdigest()
 
 
-def _read(spec: Seq2Seq, location: str, name: str, group: Group, findings: Findings) -> list[Pair]:
+def _require_apart(train: list[str], validation: list[str]) -> None:
+    """Naming the same files twice is a choice. A pattern that also takes the other's is a slip."""
+    first, second = set(map(canonical, train)), set(map(canonical, validation))
+    if first != second and (shared := first & second):
+        raise BadInput(
+            "TableInvalid",
+            f"seq2seq.train and seq2seq.validation both match {min(shared)}, so the model would "
+            "be scored on pairs that it trained on. Narrow the pattern.",
+        )
+
+
+def _read(
+    spec: Seq2Seq, files: list[str], name: str, group: Group, findings: Findings
+) -> list[Pair]:
     pairs, empty = [], []
-    for line, values in read_table(*open_file(location), [spec.source_column, spec.target_column]):
-        pair = Pair(line, values[spec.source_column], values[spec.target_column])
-        try:
-            (pair.source + pair.target).encode()
-        except UnicodeEncodeError as error:
-            message = f"{location} has half of an escaped character in row {line}. Correct it."
-            raise BadInput("TableInvalid", message) from error
-        if pair.source.strip() and pair.target.strip():
-            pairs.append(pair)
-        else:
-            empty.append(line)
-        if line % 100_000 == 0:
-            group.process.reporter.beat()
+    folder = posixpath.commonprefix(files).rpartition("/")[0]
+    if len(files) > 1:
+        log.info("Reading the %s pairs from %d files in %s", name, len(files), folder)
+    for location in files:
+        file = location.removeprefix(f"{folder}/") if len(files) > 1 else ""
+        group.process.reporter.beat()
+        for line, values in _rows(spec, location):
+            pair = Pair(line, values[spec.source_column], values[spec.target_column], file)
+            try:
+                (pair.source + pair.target).encode()
+            except UnicodeEncodeError as error:
+                message = f"{location} has half of an escaped character in row {line}. Correct it."
+                raise BadInput("TableInvalid", message) from error
+            if pair.source.strip() and pair.target.strip():
+                pairs.append(pair)
+            else:
+                empty.append(pair.place)
+            if line % 100_000 == 0:
+                group.process.reporter.beat()
     if not pairs:
+        where = files[0] if len(files) == 1 else f"Each of the {len(files)} files in {folder}"
         raise BadInput(
             "NoSamples",
-            f"{location} has no row with both a {spec.source_column!r} and a "
+            f"{where} has no row with both a {spec.source_column!r} and a "
             f"{spec.target_column!r}. Check seq2seq.sourceColumn and seq2seq.targetColumn.",
         )
     findings.add(Cause.EMPTY, empty, f"{len(empty) + len(pairs)} {name} rows")
     return pairs
+
+
+def _rows(spec: Seq2Seq, location: str) -> Iterator[TableRow]:
+    columns = [spec.source_column, spec.target_column]
+    try:
+        yield from read_table(*open_file(location), columns, spec.column_names)
+    except HeaderNotFound as error:
+        raise BadInput(
+            error.reason,
+            f"{error.message} Choose two with seq2seq.sourceColumn and targetColumn. If the file "
+            f"has no header row, set seq2seq.columnNames: [{', '.join(columns)}].",
+        ) from error
 
 
 class Tokens:
@@ -140,19 +191,21 @@ class Examples:
         group: Group,
         findings: Findings,
     ) -> None:
-        self.lines = np.array([pair.line for pair in pairs])
         self._name, self._tokenizer, self._group = name, tokenizer, group
         self._findings = findings
-        self.sources = self._encode("source", [pair.source for pair in pairs], prefix, limits[0])
-        self.targets = self._encode("target", [pair.target for pair in pairs], "", limits[1])
         # For scoring, which also takes memory by the character.
         self.pairs = [
-            Pair(line, self._clipped(source, limits[0]), self._clipped(target, limits[1]))
-            for line, source, target in pairs
+            Pair(line, self._clipped(source, limits[0]), self._clipped(target, limits[1]), file)
+            for line, source, target, file in pairs
         ]
+        self.sources = self._encode("source", [pair.source for pair in pairs], prefix, limits[0])
+        self.targets = self._encode("target", [pair.target for pair in pairs], "", limits[1])
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.pairs)
+
+    def _places(self, indexes: Iterable[int]) -> list[str]:
+        return [self.pairs[index].place for index in indexes]
 
     def _clipped(self, text: str, limit: int) -> str:
         most = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * limit)
@@ -195,13 +248,13 @@ class Examples:
         most = f"over {uncut.max()}" if is_clipped.any() else f"{uncut.max()} at most"
         log.info("%s: %d tokens at the median, %s", among, np.median(uncut), most)
         cause = Cause.LONG_SOURCE if side == "source" else Cause.LONG_TARGET
-        cut = self.lines[(uncut > limit) | is_clipped].tolist()
+        cut = self._places(np.flatnonzero((uncut > limit) | is_clipped))
         self._findings.add(cause, cut, f"{among}, to {limit} tokens")
-        unknown = self.lines[tokens.holding(self._tokenizer.unk_token_id)].tolist()
+        unknown = self._places(tokens.holding(self._tokenizer.unk_token_id))
         self._findings.add(Cause.UNKNOWN, unknown, among)
         dropped = [mark for mark in "\n\t" if not self._keeps(mark)]
         loses = [any(mark in text.strip() for mark in dropped) for text in texts]
-        self._findings.add(Cause.LAYOUT, self.lines[loses].tolist(), among)
+        self._findings.add(Cause.LAYOUT, self._places(np.flatnonzero(loses)), among)
 
     def _keeps(self, character: str) -> bool:
         tokens = self._tokenizer(f"a{character}b")["input_ids"]

@@ -38,7 +38,8 @@ class Seq2SeqTask(Task):
         assert context.spec.seq2seq
         self._spec = spec = context.spec.seq2seq
         group, findings = context.group, Findings(context.process)
-        train, held_out = read_splits(spec, context.spec.training.seed, group, findings)
+        seed = context.spec.training.seed
+        train, held_out = read_splits(spec, seed, group, context.output, findings)
         source = context.hub.locate(spec.model)
         self._pretrained = Pretrained(spec, source)
         tokenizer, limits = self._pretrained.tokenizer, self._pretrained.length_limits
@@ -84,7 +85,7 @@ class Seq2SeqTask(Task):
         return int(self._examples.targets.lengths[sample])
 
     def name(self, sample: int) -> str:
-        return f"line {self._examples.lines[sample]}"
+        return f"line {self._examples.pairs[sample].place}"
 
     def split(self, samples: Sequence[int], epoch: int, budget: int, rows: int) -> list[list[int]]:
         chosen = list(samples)

@@ -120,7 +120,7 @@ class Validation:
         return scores | self._scorer(texts, [pair.target for pair in self._pairs], language)
 
     def _save(self, step: int, texts: list[str]) -> None:
-        rows = (p._asdict() | {"prediction": t} for p, t in zip(self._pairs, texts, strict=True))
+        rows = (p.to_dict() | {"prediction": t} for p, t in zip(self._pairs, texts, strict=True))
         data = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
         try:
             add_sample(self._context.output, f"{step_name(step)}.jsonl", data)

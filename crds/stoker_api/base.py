@@ -44,6 +44,13 @@ Immutable = Rule("self == oldSelf", "cannot be changed, since it defines the job
 # The API server refuses rules over strings and lists whose size has no bound.
 Name = Annotated[str, Field(min_length=1, max_length=253)]
 Location = Annotated[str, Field(min_length=1, max_length=4096)]
+OutputLocation = Annotated[
+    Location,
+    Rule(
+        "!self.startsWith('hf://')",
+        "cannot be on the hub, which is only read: give a folder, s3://, gs:// or az://",
+    ),
+]
 # A Kubernetes structure that we pass on as it is.
 FreeForm = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
-from stoker_api.base import Immutable, Location, Model, Name, Rule
+from stoker_api.base import Immutable, Location, Model, Name, OutputLocation, Rule
 from stoker_api.encoder import EncoderSpec
 from stoker_api.workers import JobSpec
 
@@ -130,7 +130,8 @@ class Source(Model):
     )
 
     path: Location
-    """A folder or an s3:// prefix. It holds media files, or tar or Parquet shards of them."""
+    """A folder, an s3://, gs:// or az:// prefix, or hf://datasets/OWNER/NAME[@revision][/path].
+    It holds media files, or tar or Parquet shards of them."""
     layout: (
         Literal["folder", "kohya", "imagefolder", "fastvideo", "webdataset", "parquet"] | None
     ) = None
@@ -254,8 +255,9 @@ class Decoding(Model):
 class EncodeOutput(Model):
     """Where the dataset goes."""
 
-    path: Location
-    """A folder or an s3:// prefix. A later job with the same path encodes only what changed."""
+    path: OutputLocation
+    """A folder, or an s3://, gs:// or az:// prefix. A later job with the same path encodes only
+    what changed."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The stored tensors' type. auto loses nothing: latents are float32, and text embeddings keep
     the type that made them, except where FastVideo, which reads only float32, may be the reader."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from stoker_api.base import Immutable, Location, Model, Rule
+from stoker_api.base import Immutable, Model, OutputLocation, Rule
 from stoker_api.custom import Custom
 from stoker_api.diffusion import DiffusionSpec, Prompt
 from stoker_api.seq2seq import Seq2Seq
@@ -119,9 +119,9 @@ class Checkpoint(Model):
 class Output(Model):
     """Where the results go."""
 
-    path: Location
-    """A folder or an s3:// address for model/, checkpoints/, samples/ and history.jsonl. A job
-    resumes from the checkpoints that it finds there."""
+    path: OutputLocation
+    """A folder, or an s3://, gs:// or az:// address, for model/, checkpoints/, samples/ and
+    history.jsonl. A job resumes from the checkpoints that it finds there."""
 
 
 class TrainJobSpec(JobSpec):

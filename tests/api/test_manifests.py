@@ -149,3 +149,11 @@ def test_the_command_list_imports_nothing_heavy():
     script = "import sys, stoker_cli.main; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "kopf", "pydantic", "pyarrow", "aiohttp"} & set(modules)
+
+
+@pytest.mark.parametrize("manifest", [ENCODE, TRAIN], ids=["EncodeJob", "TrainJob"])
+def test_an_output_may_be_in_any_cloud_but_not_on_the_hub(load, manifest):
+    for path in ("s3://bucket/out", "gs://bucket/out", "az://container/out"):
+        assert load(manifest, f"spec.output.path={path}")[0].spec.output.path == path
+    with pytest.raises(ManifestError, match=r"output\.path.*cannot be on the hub"):
+        load(manifest, "spec.output.path=hf://datasets/owner/data")

@@ -1,8 +1,8 @@
 """The TrainJob's spec."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from stoker_api.base import Immutable, Model, OutputLocation, Rule
 from stoker_api.custom import Custom
@@ -12,6 +12,7 @@ from stoker_api.workers import JobSpec
 
 ScoreName = Literal["loss", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "rougeLsum", "exactMatch"]
 Schedule = Literal["linear", "cosine", "constant", "inverseSqrt"]
+_USUAL_RATE, _PRODIGY_RATE = 1e-4, 1.0
 _AT_MOST_ONE = Rule("self <= 1.0", "must be at most 1: a usual rate is 1e-4, with a minus sign")
 
 
@@ -26,8 +27,16 @@ class Training(Model):
         _not_both("steps", "epochs"),
         _not_both("warmupSteps", "warmupRatio"),
         Rule(
-            "self.learningRate * self.weightDecay < 1.0",
+            "(has(self.learningRate) ? self.learningRate : "
+            f"self.optimizer == 'prodigy' ? {_PRODIGY_RATE} : {_USUAL_RATE}) "
+            "* self.weightDecay < 1.0",
             "learningRate times weightDecay must be below 1, or each step would wipe the weights",
+        ),
+        Rule(
+            "self.optimizer != 'prodigy' || !has(self.learningRate) "
+            "|| self.learningRate == 0.0 || self.learningRate >= 0.1",
+            "prodigy finds its own rate, and learningRate multiplies it, so one below 0.1 would "
+            "train almost nothing: remove learningRate, or set it between 0.1 and 1",
         ),
     )
 
@@ -40,8 +49,12 @@ class Training(Model):
     epochs: int | None = Field(None, ge=1, le=1_000_000)
     """Train for this many passes over the data. Without steps or epochs, one pass, or
     for diffusion 1,000 steps if that is longer."""
-    learning_rate: Annotated[float, _AT_MOST_ONE, Immutable] = Field(1e-4, ge=0)
-    """The rate at the end of the warm-up."""
+    # A factory keeps this default out of the CRD, where it could not depend on the optimiser.
+    learning_rate: Annotated[float, _AT_MOST_ONE, Immutable] = Field(
+        default_factory=lambda: _USUAL_RATE, ge=0
+    )
+    """The rate at the end of the warm-up, by default 1e-4. With `prodigy` it multiplies the rate
+    that the optimiser finds, and is 1 by default."""
     schedule: Annotated[Schedule | None, Immutable] = None
     """How the rate falls after the warm-up. By default linear for seq2seq, and otherwise
     constant."""
@@ -49,14 +62,15 @@ class Training(Model):
     """Raise the rate from 0 over this many steps."""
     warmup_ratio: Annotated[float | None, Immutable] = Field(None, ge=0, le=1)
     """Raise the rate from 0 over this share of all steps."""
-    optimizer: Annotated[Literal["adamw", "adafactor"], Immutable] = "adamw"
-    """`adafactor` needs almost no memory for its state."""
+    optimizer: Annotated[Literal["adamw", "adamw8bit", "adafactor", "prodigy"], Immutable] = "adamw"
+    """For its state, `adamw8bit` needs a quarter of `adamw`'s memory, and `adafactor` almost none.
+    `prodigy` finds its own rate, and needs twice `adamw`'s."""
     beta1: Annotated[float, Immutable] = Field(0.9, ge=0, lt=1)
-    """AdamW's decay of the mean gradient."""
+    """The decay of the mean gradient, in AdamW and Prodigy."""
     beta2: Annotated[float, Immutable] = Field(0.999, ge=0, lt=1)
-    """AdamW's decay of the mean squared gradient."""
+    """The decay of the mean squared gradient, in AdamW and Prodigy."""
     epsilon: Annotated[float, Immutable] = Field(1e-8, gt=0)
-    """AdamW's guard against division by zero."""
+    """The guard against division by zero, in AdamW and Prodigy."""
     weight_decay: Annotated[float, Immutable] = Field(0.0, ge=0)
     """Decoupled weight decay, on all but biases and norms."""
     max_grad_norm: Annotated[float, Immutable] = Field(1.0, ge=0)
@@ -72,6 +86,12 @@ class Training(Model):
     """Compute activations twice instead of keeping them: slower, in much less memory."""
     seed: Annotated[int, Immutable] = Field(0, ge=0, le=2**31 - 1)
     """Decides the order of the samples and everything else that is random."""
+
+    @model_validator(mode="after")
+    def _default_rate_of_prodigy(self) -> Self:
+        if self.optimizer == "prodigy" and "learning_rate" not in self.model_fields_set:
+            self.learning_rate = _PRODIGY_RATE
+        return self
 
 
 class Evaluation(Model):

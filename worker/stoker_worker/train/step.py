@@ -46,7 +46,9 @@ class Stepper:
         self.parameters = Parameters(task.model, context.group, device)
         self.average = MovingAverage(self.parameters.named, training.ema_decay)
         self.budget = task.initial_budget
-        self._optimizer = OPTIMIZERS[training.optimizer](self.parameters.named, training)
+        self._optimizer = OPTIMIZERS[training.optimizer](
+            self.parameters.named, training, context.group
+        )
         self._feeder = Feeder(task, self.order, self.total)
 
     @property
@@ -74,9 +76,10 @@ class Stepper:
             scale *= min(1, self._training.max_grad_norm / (norm + 1e-6))
         schedule = self._training.schedule or self._task.default_schedule
         rate = learning_rate(self._training, schedule, step, self.total)
+        rate_in_effect = self._optimizer.rate_in_effect(rate)
         self._optimizer.update(step, rate, scale)
         self.average.update(step)
-        return StepResult(mean_loss, norm, rate, Votes(*map(bool, tallies)))
+        return StepResult(mean_loss, norm, rate_in_effect, Votes(*map(bool, tallies)))
 
     def close(self) -> None:
         self._feeder.close()

@@ -15,6 +15,7 @@ from stoker_worker.distributed.parallel import local, local_span
 TensorsByKind = Mapping[str, Mapping[str, Tensor]]  # by kind, then by name
 
 _FILE_BYTES = 2**30
+_DTYPE_NAMES = {torch.float32: "F32", torch.float64: "F64", torch.uint8: "U8"}
 
 
 class SnapshotFile(NamedTuple):
@@ -45,8 +46,9 @@ class Snapshot:
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self._on_gpu = False
         for kind, named in tensors.items():
-            for part in _in_files(named):
-                self.files.append(self._lay_out(kind, part))
+            for dtype in dict.fromkeys(tensor.dtype for tensor in named.values()):
+                alike = {name: tensor for name, tensor in named.items() if tensor.dtype == dtype}
+                self.files += [self._lay_out(kind, part, dtype) for part in _in_files(alike)]
 
     @torch.no_grad()
     def take(self) -> None:
@@ -59,17 +61,20 @@ class Snapshot:
         # A NaN spreads to both extremes, and finding them takes no memory.
         return all(torch.stack(file.values.aminmax()).isfinite().all() for file in self.files)
 
-    def _lay_out(self, kind: str, named: dict[str, Tensor]) -> SnapshotFile:
+    def _lay_out(self, kind: str, named: dict[str, Tensor], dtype: torch.dtype) -> SnapshotFile:
         shapes = [local(tensor).shape for tensor in named.values()]
         offsets = [0, *accumulate(math.prod(shape) for shape in shapes)]
         self._on_gpu |= any(tensor.is_cuda for tensor in named.values())
-        values = torch.zeros(offsets[-1], pin_memory=self._on_gpu)
+        values = torch.zeros(offsets[-1], dtype=dtype, pin_memory=self._on_gpu)
         entries = {}
         for index, (name, tensor) in enumerate(named.items()):
             start, stop = offsets[index : index + 2]
             self._pairs.append((values[start:stop].view(shapes[index]), tensor))
-            place = [4 * start, 4 * stop]
-            entries[name] = {"dtype": "F32", "shape": list(shapes[index]), "data_offsets": place}
+            entries[name] = {
+                "dtype": _DTYPE_NAMES[dtype],
+                "shape": list(shapes[index]),
+                "data_offsets": [start * dtype.itemsize, stop * dtype.itemsize],
+            }
         text = json.dumps(entries).encode()
         text += b" " * (-len(text) % 8)
         spans = {name: local_span(tensor) for name, tensor in named.items()}

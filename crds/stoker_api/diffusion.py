@@ -36,9 +36,23 @@ class Dataset(Model):
 class DiffusionLora(Lora):
     """Train a LoRA, and leave the model's own weights as they are."""
 
+    rules = (
+        Rule(
+            "!has(self.factor) || (has(self.kind) && self.kind == 'lokr')",
+            "factor needs kind: lokr",
+        ),
+    )
+
+    # The default is left out of a run's identity, so that spelling it out changes nothing.
+    kind: Literal["lora", "lokr"] | None = Field(None, exclude_if=lambda kind: kind == "lora")
+    """`lora`, the default, or `lokr`, which changes a weight by the Kronecker product of a small
+    matrix and a larger one of `rank`."""
+    factor: int | None = Field(None, ge=2, le=4096)
+    """For `lokr`: the most rows and columns of the small matrix. A lower one, such as 8, gives a
+    larger file that can learn more. By default the two matrices are about as large."""
     start_from: Location | None = None
-    """A LoRA to go on from, in any layout that diffusers reads. Its layers, ranks and scales stand
-    in place of the other fields."""
+    """A LoRA to go on from, in any layout that diffusers reads, or a LoKr. Its kind, layers, ranks
+    and scales stand in place of the other fields."""
 
 
 class FrozenBase(Model):

@@ -25,7 +25,7 @@ from stoker_worker.families.common.tokens import (
 )
 from stoker_worker.weights import Config, Tensors
 from stoker_worker.weights.conversion import renamed
-from stoker_worker.weights.lora import LoraLayers, lora_tensors
+from stoker_worker.weights.lora import LoraLayers, lora_tensors, with_halves_swapped
 
 _TEXT_LAYERS = (4, 8, 12, 16, 20, 24, 28, 32)
 _PADDING_STEP = 80
@@ -139,10 +139,9 @@ class Flux3(Family):
         return noise_in_patches(shape, generator, self.patch)
 
     def comfy_lora(self, layers: LoraLayers) -> Tensors:
-        tensors = lora_tensors("", layers)
-        if (up := tensors.get(key := "norm_out.linear.lora_B.weight")) is not None:
-            tensors[key] = up.roll(len(up) // 2, dims=0)  # the original has shift before scale
-        return renamed(tensors, _ORIGINAL_NAMES | {"^": "diffusion_model."})
+        if matrices := layers.get("norm_out.linear"):  # the original has shift before scale
+            layers = {**layers, "norm_out.linear": with_halves_swapped(matrices)}
+        return renamed(lora_tensors("", layers), _ORIGINAL_NAMES | {"^": "diffusion_model."})
 
     def _places(self, latents: torch.Tensor, number: int) -> torch.Tensor:
         """Rows and columns count in halves. The target's number is 0."""

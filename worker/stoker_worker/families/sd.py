@@ -8,7 +8,7 @@ import torch
 from stoker_worker.families.common.family import Family, Shapes
 from stoker_worker.families.common.text_encoder import TextEncoder, TextSlot
 from stoker_worker.weights import Config, Tensors
-from stoker_worker.weights.lora import LoraLayers
+from stoker_worker.weights.lora import LoraLayers, lora_tensors
 
 
 class StableDiffusion(Family):
@@ -61,8 +61,12 @@ class StableDiffusion(Family):
 
     def comfy_lora(self, layers: LoraLayers) -> Tensors:
         tensors = {}
-        for layer, (down, up) in layers.items():
+        for layer, matrices in layers.items():
             key = "lora_unet_" + layer.replace(".", "_")
+            if not isinstance(matrices, tuple):
+                tensors |= lora_tensors("", {key: matrices})
+                continue
+            down, up = matrices
             tensors[f"{key}.lora_down.weight"], tensors[f"{key}.lora_up.weight"] = down, up
             tensors[f"{key}.alpha"] = torch.tensor(float(len(down)))
         return tensors

@@ -11,6 +11,7 @@ from stoker_api.encoder import EncoderSpec
 from stoker_api.protocol import BadInput
 from stoker_api.train import TrainJobSpec
 from stoker_worker.dataset.descriptor import read_descriptor
+from stoker_worker.diffusion.adapters import check_lokr
 from stoker_worker.diffusion.compatibility import require_compatible
 from stoker_worker.diffusion.components import index_file, with_revision
 from stoker_worker.diffusion.encoder import Encoder
@@ -68,13 +69,17 @@ def _check_diffusion(
     require_sampleable(job.evaluation.prompts or [], base, encodings[0])
     model = base.denoiser.build_empty(base.config)
     size = sum(each.numel() for each in model.parameters())
-    if spec.lora and not spec.lora.start_from:
+    is_lokr = spec.lora is not None and spec.lora.kind == "lokr"
+    if spec.lora and is_lokr:
+        for expert in base.trained:
+            check_lokr(base.denoiser.build_empty(base.config), expert, spec.lora, base.family, hub)
+    elif spec.lora and not spec.lora.start_from:
         with torch.device("meta"):
             add_lora(model, spec.lora, base.family.lora_targets)
     for location in filter(None, [spec.lora and spec.lora.start_from, spec.helper_lora]):
         hub.locate(str(location))
     experts = f", for {' and for '.join(base.trained)} noise" if base.family.has_experts else ""
-    trained = "a LoRA of" if spec.lora else "all of"
+    trained = "a LoKr of" if is_lokr else "a LoRA of" if spec.lora else "all of"
     return f"{trained} a {base.family.name} denoiser of {size:,} parameters{experts}"
 
 

@@ -86,6 +86,9 @@ class Training(Model):
     """Compute activations twice instead of keeping them: slower, in much less memory."""
     seed: Annotated[int, Immutable] = Field(0, ge=0, le=2**31 - 1)
     """Decides the order of the samples and everything else that is random."""
+    allow_data_change: bool = False
+    """Let the run in `output.path` go on although samples were added, removed or changed. It keeps
+    its step, optimiser and history, and begins a new epoch."""
 
     @model_validator(mode="after")
     def _default_rate_of_prodigy(self) -> Self:

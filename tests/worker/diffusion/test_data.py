@@ -85,7 +85,7 @@ def test_a_dataset_that_changes_is_noticed(tmp_path, monkeypatch, caplog):
     with pytest.raises(BadInput, match="changed while it was being read"):
         running.load(MicroBatch((0,), 0))
     assert "changed under this run" in caplog.text
-    with pytest.raises(BadInput, match="a run with a different datasets"):
+    with pytest.raises(BadInput, match=r"1 changed .* training\.allowDataChange"):
         train(data.spec(tmp_path / "run", {"steps": 2}, lora={}))
 
 

@@ -12,7 +12,7 @@ from stoker_worker.storage import open_store
 from support import train_faults as faults
 from support.checks import wait_for
 from support.outputs import contents
-from support.seq2seq import Job, figures_of, loss_events, make_pairs, save_model, save_pairs
+from support.seq2seq import Job, figures_of, loss_events, save_model
 from support.workers import Workers
 
 EVERY_STEP = {"everySteps": 1, "keep": 2}
@@ -162,9 +162,6 @@ def test_another_runs_output_is_refused_untouched(tmp_path):
     before = results(job.output)
     others = {
         "model": {"seq2seq": {"model": save_model(tmp_path / "other", seed=1)}},
-        "training data": {
-            "seq2seq": {"train": save_pairs(tmp_path / "b.jsonl", make_pairs(17, 5))}
-        },
         "globalBatchSize": {"training": {"globalBatchSize": 4}},
     }
     for name, sections in others.items():

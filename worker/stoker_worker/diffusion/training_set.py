@@ -83,6 +83,6 @@ class TrainingSet(Encoding):
             if now is None or now.digest != self.dataset.descriptor.digest:
                 log.warning(
                     "The dataset %s changed under this run. Training goes on with the samples "
-                    "that it began with, but cannot resume after a restart",
+                    "that it began with, but needs training.allowDataChange to resume",
                     self.name,
                 )

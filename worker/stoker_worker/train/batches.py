@@ -26,19 +26,35 @@ def shuffled(size: int, *key: int | str) -> np.ndarray:
     return np.random.PCG64(keyed_seed(*key)).random_raw(size).argsort(kind="stable")
 
 
+class EpochStart(NamedTuple):
+    """Where the first epoch of the present data begins: at 0, unless the run's data has changed."""
+
+    step: int = 0  # the last one before it
+    epoch: int = 0  # its number
+    epochs_done: int = 0  # fewer than that, if a change cut one short
+
+
 class SampleOrder:
     """Step k's samples, from the seed alone. Steps count from 1, and epochs from 0."""
 
-    def __init__(self, size: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, size: int, batch_size: int, seed: int, start: EpochStart | None = None
+    ) -> None:
+        self.start = start or EpochStart()
         self.steps_per_epoch = math.ceil(size / batch_size)
         self._size, self._batch_size, self._seed = size, batch_size, seed
         self._epochs: dict[int, np.ndarray] = {}
 
     def epoch(self, step: int) -> int:
-        return (step - 1) // self.steps_per_epoch
+        return self.start.epoch + (step - self.start.step - 1) // self.steps_per_epoch
+
+    def ends_epochs(self, step: int, every: int) -> bool:
+        """Whether this step brings the count of whole epochs to a multiple of `every`."""
+        epochs, beyond = divmod(step - self.start.step, self.steps_per_epoch)
+        return not beyond and (self.start.epochs_done + epochs) % every == 0
 
     def samples(self, step: int) -> list[int]:
-        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        epoch, position = self.epoch(step), (step - self.start.step - 1) % self.steps_per_epoch
         if epoch not in self._epochs:
             self._epochs = {epoch: shuffled(self._size, self._seed, "order", epoch)}
         start = position * self._batch_size

@@ -3,10 +3,11 @@
 import logging
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -34,9 +35,13 @@ def evaluations_since_best(evaluations: Mapping[int, Scores], metric: str | None
 
 class Judge:
     """The leader's record of every evaluation. All verdicts derive from it, so it is all the
-    early-stopping state that a checkpoint needs. Scores may arrive late, from any thread."""
+    early-stopping state that a checkpoint needs. Scores may arrive late, from any thread.
 
-    def __init__(self, task: Task, history: History) -> None:
+    Scores from before a change of the data stay on record, but are not compared with later ones.
+    """
+
+    def __init__(self, task: Task, history: History, stage_starts: Sequence[int]) -> None:
+        self._stage_starts = stage_starts
         self.metric = task.context.spec.evaluation.metric or task.default_metric
         self._patience = task.context.spec.evaluation.patience
         self._process, self._history = task.context.process, history
@@ -65,7 +70,7 @@ class Judge:
             self._report(max(evaluations))
 
     def before(self, step: int) -> dict[int, Scores]:
-        """The evaluations of earlier steps. It waits for their scores."""
+        """The evaluations of earlier steps, on the present data. It waits for their scores."""
         with self._lock:
             awaited = dict(self._awaited)
         for earlier, future in awaited.items():
@@ -73,9 +78,18 @@ class Judge:
                 self.add(earlier, future.result())
         return {earlier: s for earlier, s in sorted(self.scored().items()) if earlier < step}
 
+    def all_before(self, step: int) -> dict[int, Scores]:
+        """As `before`, on any data."""
+        present = self.before(step)
+        return {k: v for past in self.by_stage()[:-1] for k, v in sorted(past.items())} | present
+
     def scored(self) -> dict[int, Scores]:
+        """On the present data."""
+        return self.by_stage()[-1]
+
+    def by_stage(self) -> list[dict[int, Scores]]:
         with self._lock:
-            return dict(self._scores)
+            return self._by_stage()
 
     def is_out_of_patience(self, evaluated: int) -> bool:
         """After the evaluation of this step. It waits for that score only if it could matter."""
@@ -86,6 +100,12 @@ class Judge:
         ):
             return False
         return evaluations_since_best(self.before(evaluated + 1), self.metric) >= patience
+
+    def _by_stage(self) -> list[dict[int, Scores]]:
+        return [
+            {step: scores for step, scores in self._scores.items() if start < step <= end}
+            for start, end in pairwise([*self._stage_starts, math.inf])
+        ]
 
     def _arrived(self, step: int, future: Future[Scores]) -> None:
         if not future.cancelled() and not future.exception():  # `before` raises the error
@@ -106,7 +126,7 @@ class Judge:
 
     def _report(self, step: int) -> None:
         self._reporter.evaluation(self._scores[step])
-        if self.metric and (ranked := ranking(self._scores, self.metric)):
+        if self.metric and (ranked := ranking(self._by_stage()[-1], self.metric)):
             self._reporter.best(ranked[0], self._scores[ranked[0]][self.metric])
 
 
@@ -115,7 +135,8 @@ def evaluate(task: Task, stepper: Stepper, step: int) -> Scores | Future[Scores]
     budget = stepper.budget
     with _in_evaluation(task, stepper):
         while (scores := _attempt(task, step, budget)) is None:
-            costs = [task.cost(sample, 0) for sample in stepper.order.samples(1)]
+            first = stepper.order.samples(stepper.order.start.step + 1)
+            costs = [task.cost(sample, 0) for sample in first]
             task.release_memory()
             if budget < min(costs):
                 raise memory.does_not_fit("Evaluating one sample")

@@ -6,13 +6,15 @@ import time
 from stoker_api.protocol import Interrupted, Phase
 from stoker_api.train import Checkpoint, Evaluation
 from stoker_worker.train import memory
+from stoker_worker.train.batches import EpochStart
 from stoker_worker.train.checkpoint.format import Manifest
 from stoker_worker.train.checkpoint.resume import resume
 from stoker_worker.train.checkpoint.saving import Leader, Saver
+from stoker_worker.train.data_changes import DataChanges
 from stoker_worker.train.evaluation import Judge, evaluate, sample
 from stoker_worker.train.output import RunOutput
 from stoker_worker.train.setting_changes import SettingChanges
-from stoker_worker.train.step import Stepper, StepResult, Votes
+from stoker_worker.train.step import Stepper, StepResult, Votes, total_steps
 from stoker_worker.train.task import Task
 from stoker_worker.train.trackers.history import History
 
@@ -36,6 +38,8 @@ class Loop:
         self._evaluated_step = max((each["step"] for each in manifest["evaluations"]), default=0)
         self._leader = self._lead(output, settings, manifest) if output and settings else None
         self._stepper.budget = min(self._group.meet(self._budget(manifest), "the output"))
+        start = self._leader.data.epoch_start if self._leader else EpochStart()
+        self._stepper.count_from(*self._group.gather((start, self._stepper.total))[0])
         # The step resumed from, if the history shows that it was evaluated after its save.
         recorded = self._leader is not None and self._step in self._leader.judge.scored()
         self._recorded_step = self._step if self._group.gather(recorded)[0] else None
@@ -73,11 +77,17 @@ class Loop:
             self._leader.history.close()
 
     def _lead(self, output: RunOutput, settings: SettingChanges, manifest: Manifest) -> Leader:
-        settings.go_on_from(manifest, output.is_restart)
+        data = DataChanges(self._task, manifest)
+        self._stepper.total = total_steps(self._task, data.end_of)
+        settings.go_on_from(manifest, self._stepper.total, output.is_restart, data.is_new)
         output.require_no_loss(self._step, self._stepper.total)
         output.begin_at(self._step)
+        data.keep_inventory()
         history = History(self._context.output, self._step, output.ownership.check)
-        judge = Judge(self._task, history)
+        for stage in data.stages[1:]:
+            history.add_data_change(stage.step + 1, stage.counts or {})
+        judge = Judge(self._task, history, [stage.step for stage in data.stages])
+        data.note_change(has_best=bool(self._task.evaluates and judge.metric))
         judge.restore({each["step"]: each["scores"] for each in manifest["evaluations"]})
         if (scores := history.scores_at(self._step)) is not None:
             judge.add(self._step, scores)
@@ -85,7 +95,7 @@ class Loop:
             log.info("Resumed from the checkpoint of step %d", self._step)
             self._reporter.checkpoint(self._step)
         self._reporter.progress(self._step, max(self._step, self._stepper.total))
-        return Leader(output, history, judge, settings.losses, settings)
+        return Leader(output, history, judge, settings.losses, settings, data)
 
     def _budget(self, manifest: Manifest) -> int:
         same_device = manifest.get("device") == self._context.process.device.type
@@ -164,12 +174,13 @@ class Loop:
         return last
 
     def _is_multiple(self, period: Evaluation | Checkpoint) -> bool:
-        steps = (
-            period.every_steps or (period.every_epochs or 0) * self._stepper.order.steps_per_epoch
-        )
-        return steps > 0 and self._step % steps == 0
+        if period.every_epochs:
+            return self._stepper.order.ends_epochs(self._step, period.every_epochs)
+        return period.every_steps is not None and self._step % period.every_steps == 0
 
     def _evaluation_is_due(self) -> bool:
+        if self._step == self._stepper.order.start.step:  # its scores belong to the earlier data
+            return False
         due = self._is_multiple(self._spec.evaluation) or self._step >= self._stepper.total
         return self._task.evaluates and (due or self._step == self._recorded_step)
 

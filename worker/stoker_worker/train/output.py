@@ -3,7 +3,6 @@
 import json
 import logging
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from stoker_worker.train.checkpoint import format as checkpoint
 from stoker_worker.train.checkpoint.format import Checkpoints, Damaged, step_name
 from stoker_worker.train.evaluation import Judge, ranking
 from stoker_worker.train.exports import Export, not_stokers
+from stoker_worker.train.identity import DATA_ENTRIES, IDENTITY_FILE, stored_identity
 from stoker_worker.train.samples import forget_samples_after
 from stoker_worker.train.task import Task
 from stoker_worker.train.trackers import history
@@ -21,7 +21,6 @@ from stoker_worker.train.trackers.history import Losses
 
 log = logging.getLogger(__name__)
 
-_IDENTITY = "run.json"
 _MODEL, _EXPORTS = "model", "exports"
 _SCRATCH = f"{STATE_FOLDER}/export"
 _RESULTS = (checkpoint.FOLDER, _MODEL, _EXPORTS)
@@ -44,31 +43,36 @@ class RunOutput:
         return self._process.attempt > 1 and self._store.exists(self._begun)
 
     def claim(self) -> None:
-        """Refuse an output that holds any other run's results, or files of the same names."""
-        mine, theirs = self._identity(), self._stored_identity()
+        """Refuse an output that holds any other run's results, or files of the same names.
+
+        Data that alone differs is left to `DataChanges`, which goes by the checkpoint.
+        """
+        mine, theirs = self._identity(), stored_identity(self._store)
         result = next((entry for name in _RESULTS for entry in self._store.list(name)), None)
         if theirs is None:
-            names = [name for name in (_IDENTITY, history.FILE) if self._store.exists(name)]
+            names = [name for name in (IDENTITY_FILE, history.FILE) if self._store.exists(name)]
             if taken := names + ([result.key] if result else []):
                 raise BadInput(
                     "OutputNotEmpty",
-                    f"{self._store.url} holds {taken[0]}, but no {_IDENTITY} of Stoker's, so it "
-                    "belongs to something else. Nothing was changed. Choose another output.path.",
+                    f"{self._store.url} holds {taken[0]}, but no {IDENTITY_FILE} of Stoker's, so "
+                    "it belongs to something else. Nothing was changed. Choose another "
+                    "output.path.",
                 )
-        elif mine != theirs and result:
+        elif result:
             differing = [name for name in mine | theirs if mine.get(name) != theirs.get(name)]
-            raise BadInput(
-                "OutputMismatch",
-                f"{self._store.url} holds the results of a run with a different "
-                f"{', '.join(differing)}. They were left as they are. Choose another output.path, "
-                "or delete that folder.",
-            )
+            if set(differing) - set(DATA_ENTRIES):
+                raise BadInput(
+                    "OutputMismatch",
+                    f"{self._store.url} holds the results of a run with a different "
+                    f"{', '.join(differing)}. They were left as they are. Choose another "
+                    "output.path, or delete that folder.",
+                )
         if not history.is_stokers(self._store):
             raise not_stokers(self._store.locate(history.FILE))
-        if mine != theirs:
+        if mine != theirs and not result:
             document = {"format": checkpoint.FORMAT, "identity": mine}
             with writing_output(self._store):
-                self._store.write(_IDENTITY, json.dumps(document, indent=2).encode())
+                self._store.write(IDENTITY_FILE, json.dumps(document, indent=2).encode())
 
     def require_no_loss(self, step: int, total: int) -> None:
         """Refuse to train from `step` to `total` if that would cost weights that are here."""
@@ -91,11 +95,12 @@ class RunOutput:
             shelf.begin_at(step)
 
     def prune(self, judge: Judge, losses: Losses) -> None:
-        """Keep the newest, the best, and the last from before any divergence. Only the newest can
-        still await its score."""
+        """Keep the newest, the best for each state of the data, and the last from before any
+        divergence. Only the newest can still await its score."""
         shelves, steps = self.steps_with_weights(), self.checkpoints.committed()
         kept = set(steps[-self._task.context.spec.checkpoint.keep :])
-        kept.update([step for step in ranking(judge.scored(), judge.metric) if step in shelves][:1])
+        for scores in judge.by_stage():
+            kept.update([step for step in ranking(scores, judge.metric) if step in shelves][:1])
         kept.update([step for step in steps if not losses.ruin(step)][-1:])
         for step in shelves.keys() - kept:
             self.ownership.check()
@@ -183,9 +188,3 @@ class RunOutput:
             "ema": training.ema_decay is not None,
         }
         return json.loads(json.dumps(identity))
-
-    def _stored_identity(self) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            identity = dict(json.loads(self._store.read(_IDENTITY))["identity"])
-            return identity if "globalBatchSize" in identity else None
-        return None

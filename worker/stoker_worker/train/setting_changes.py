@@ -12,7 +12,14 @@ from stoker_worker.train.trackers.history import Losses
 _LENGTH = "training.steps"
 _RATE = "training.learningRate"
 # These leave the result alone, or stand in the record in another way.
-_UNRECORDED = {"steps", "epochs", "micro_batch_size", "parallelism", "gradient_checkpointing"}
+_UNRECORDED = {
+    "steps",
+    "epochs",
+    "micro_batch_size",
+    "parallelism",
+    "gradient_checkpointing",
+    "allow_data_change",
+}
 # These say only when something happens, so a run that is over has no use for them.
 _TIMING = ("evaluation.everySteps", "evaluation.everyEpochs", "evaluation.verdictDelaySteps")
 _CHANGES_IN_A_NOTE = 6
@@ -38,7 +45,7 @@ class SettingChanges:
         self._current = _settings_of(task, total)
         self._earlier: list[Change] = []
         self._new: list[Change] = []
-        self._step = 0
+        self._step, self._new_data = 0, False
 
     @property
     def record(self) -> dict[str, Any]:
@@ -51,8 +58,10 @@ class SettingChanges:
         rise = self.losses.ruin(manifest["step"])
         return f"its loss had {rise}" if rise and mended else ""
 
-    def go_on_from(self, manifest: Manifest, is_restart: bool) -> None:
-        self._step = manifest["step"]
+    def go_on_from(self, manifest: Manifest, total: int, is_restart: bool, new_data: bool) -> None:
+        """A length in epochs may have another `total` by now, if the checkpoint had other data."""
+        self._step, self._total = manifest["step"], total
+        self._current[_LENGTH], self._new_data = total, new_data
         self.losses.forget_after(self._step)
         self._earlier = [Change(*each) for each in manifest.get("changes", [])]
         self._new = self._changes(manifest) if self._step else []
@@ -78,11 +87,12 @@ class SettingChanges:
         """For a run that will take no further step."""
         shortens = [each for each in self._new if each.field == _LENGTH and each.new < each.old]
         idle = [each for each in self._new if each.field in _TIMING]
-        if late := [each for each in self._new if each not in shortens + idle]:
+        late = [str(each) for each in self._new if each not in shortens + idle]
+        if late := late + ["the data has changed"] * self._new_data:
             raise BadInput(
                 "SettingTooLate",
                 f"The run in {self._task.context.output.url} {why}, so this cannot take effect: "
-                f"{'; '.join(map(str, late))}. Nothing was changed. {cure}, or choose another "
+                f"{'; '.join(late)}. Nothing was changed. {cure}, or choose another "
                 "output.path.",
             )
         if idle:

@@ -12,7 +12,7 @@ from stoker_api.protocol import BadInput
 from stoker_worker.distributed.parallel import Parameters, shard
 from stoker_worker.runtime.device import is_out_of_memory
 from stoker_worker.train import memory
-from stoker_worker.train.batches import Feeder, SampleOrder, StepPlan, keyed_seed
+from stoker_worker.train.batches import EpochStart, Feeder, SampleOrder, StepPlan, keyed_seed
 from stoker_worker.train.optim import OPTIMIZERS, MovingAverage, learning_rate
 from stoker_worker.train.task import MicroBatch, Task
 
@@ -32,14 +32,20 @@ class StepResult(NamedTuple):
     votes: Votes
 
 
+def total_steps(task: Task, end_of: Callable[[int], int]) -> int:
+    """The run's length, given the step at which a number of epochs is done."""
+    training = task.context.spec.training
+    if training.steps:
+        return training.steps
+    return end_of(training.epochs) if training.epochs else max(end_of(1), task.least_default_steps)
+
+
 class Stepper:
     def __init__(self, task: Task) -> None:
         self._task, self._context = task, task.context
         self._training = training = task.context.spec.training
         self.order = SampleOrder(task.size, training.global_batch_size, training.seed)
-        epoch = self.order.steps_per_epoch
-        asked = training.steps or (training.epochs or 0) * epoch
-        self.total = asked or max(epoch, task.least_default_steps)
+        self.total = total_steps(task, lambda epochs: epochs * self.order.steps_per_epoch)
         context, device = task.context, task.context.process.device
         if context.sharded:
             shard(task.model, task.blocks(), context.group, device, context.dtype)
@@ -56,6 +62,14 @@ class Stepper:
         """All that a checkpoint holds, by kind."""
         model: dict[str, Tensor] = dict(self.parameters.named)
         return {"model": model, "ema": self.average.state, "optimizer": self._optimizer.state}
+
+    def count_from(self, start: EpochStart, total: int) -> None:
+        """Before the first step: only a checkpoint can say where a run's data changed."""
+        size, training = self._task.size, self._training
+        self.order = SampleOrder(size, training.global_batch_size, training.seed, start)
+        self.total = total
+        self._feeder.close()
+        self._feeder = Feeder(self._task, self.order, total)
 
     def run(self, step: int, vote: Callable[[], Votes]) -> StepResult:
         budget = self.budget

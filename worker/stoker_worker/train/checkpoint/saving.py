@@ -17,6 +17,7 @@ from stoker_worker.train.checkpoint.snapshot import (
     size_in_bytes,
     to_be_saved,
 )
+from stoker_worker.train.data_changes import DataChanges
 from stoker_worker.train.evaluation import Judge, ranking
 from stoker_worker.train.output import RunOutput
 from stoker_worker.train.setting_changes import SettingChanges
@@ -39,6 +40,7 @@ class Leader(NamedTuple):
     judge: Judge
     losses: Losses
     settings: SettingChanges
+    data: DataChanges
 
     def prune(self) -> None:
         self.output.prune(self.judge, self.losses)
@@ -167,10 +169,11 @@ class Saver:
 
     def _commit(self, leader: Leader, content: dict[str, Any]) -> None:
         # This step's own evaluation comes after its save. A resumed run makes up for it.
-        earlier = leader.judge.before(content["step"])
+        earlier = leader.judge.all_before(content["step"])
         evaluations = [{"step": step, "scores": scores} for step, scores in earlier.items()]
         leader.history.flush()
         content |= {"evaluations": evaluations, "shapes": self._shapes, **leader.settings.record}
+        content |= leader.data.record
         self._checkpoints.commit(leader.output.ownership, content)
 
     def _export(self, leader: Leader, step: int) -> None:

@@ -19,7 +19,13 @@ FILE = "history.jsonl"
 _FLUSH_SECONDS = 1.0
 # Storage has no append, so a flush writes both files whole. Long histories are flushed less often.
 _BYTES_PER_SECOND = 100_000
-_STEP_FIELDS = {"step", "loss", "gradNorm", "learningRate"}
+# The kinds of line, in the order that one step's lines have.
+_DATA_CHANGE, _STEP, _EVALUATION = range(3)
+_KIND_BY_FIELDS = {
+    frozenset({"step", "dataChange"}): _DATA_CHANGE,
+    frozenset({"step", "loss", "gradNorm", "learningRate"}): _STEP,
+    frozenset({"step", "eval"}): _EVALUATION,
+}
 _FAR_ABOVE = 4
 _LEAST_FIRST_LOSS = 0.5  # one diffusion step's loss can be tiny, by the luck of its noise level
 _SETTLED_STEPS = 50
@@ -29,7 +35,7 @@ class Losses:
     """Each step's loss and rate, and whether training had diverged by then."""
 
     def __init__(self, output: Store) -> None:
-        steps = [json.loads(line) for key, line in _read(output)[0].items() if not key[1]]
+        steps = [json.loads(line) for key, line in _read(output)[0].items() if key[1] == _STEP]
         self._losses: dict[int, float] = {each["step"]: each["loss"] for each in steps}
         self.rates: dict[int, float] = {each["step"]: each["learningRate"] for each in steps}
 
@@ -65,7 +71,7 @@ class History:
 
     def __init__(self, output: Store, step: int, require_ownership: Callable[[], None]) -> None:
         self._output, self._require_ownership = output, require_ownership
-        # Keyed by (step, is an evaluation): the order must not depend on when scores arrive.
+        # Keyed by (step, kind): the order must not depend on when scores arrive.
         self._lines = {key: line for key, line in _read(output)[0].items() if key[0] <= step}
         self._new: list[tuple[float, int, Scores]] = []
         self._events_name = f"events.out.tfevents.{time.time():.6f}.stoker"
@@ -79,7 +85,7 @@ class History:
         threading.Thread(target=self._keep_flushing, daemon=True).start()
 
     def scores_at(self, step: int) -> Scores | None:
-        line = self._lines.get((step, True))
+        line = self._lines.get((step, _EVALUATION))
         return json.loads(line)["eval"] if line else None
 
     def add_step(self, step: int, loss: float, grad_norm: float, learning_rate: float) -> None:
@@ -87,8 +93,14 @@ class History:
         self._add(step, "train", figures, {"step": step, **figures})
 
     def add_evaluation(self, step: int, scores: Scores) -> None:
-        if (step, True) not in self._lines:
+        if (step, _EVALUATION) not in self._lines:
             self._add(step, "eval", scores, {"step": step, "eval": scores})
+
+    def add_data_change(self, step: int, counts: dict[str, int]) -> None:
+        """`step` is the first on the new data."""
+        line = json.dumps({"step": step, "dataChange": counts}).encode() + b"\n"
+        with self._lock:
+            self._lines[step, _DATA_CHANGE] = line
 
     def flush(self) -> None:
         with self._flush_lock:
@@ -111,7 +123,9 @@ class History:
     def _add(self, step: int, group: str, figures: Scores, line: dict[str, object]) -> None:
         tagged = {f"{group}/{name}": value for name, value in figures.items()}
         with self._lock:
-            self._lines[step, group == "eval"] = json.dumps(line).encode() + b"\n"
+            self._lines[step, _EVALUATION if group == "eval" else _STEP] = (
+                json.dumps(line).encode() + b"\n"
+            )
             self._new.append((time.time(), step, tagged))
 
     def _write_lines(self) -> None:
@@ -133,14 +147,14 @@ def is_stokers(output: Store) -> bool:
     return not _read(output)[1]
 
 
-def _read(output: Store) -> tuple[dict[tuple[int, bool], bytes], list[bytes]]:
+def _read(output: Store) -> tuple[dict[tuple[int, int], bytes], list[bytes]]:
     """Stoker's lines, and any others."""
     own, others = {}, []
     for line in output.read(FILE).splitlines(keepends=True) if output.exists(FILE) else []:
         with suppress(ValueError, AttributeError, TypeError):
             record = json.loads(line)
-            if record.keys() in (_STEP_FIELDS, {"step", "eval"}):
-                own[int(record["step"]), "eval" in record] = line.strip() + b"\n"
+            if (kind := _KIND_BY_FIELDS.get(frozenset(record.keys()))) is not None:
+                own[int(record["step"]), kind] = line.strip() + b"\n"
                 continue
         is_cut_short = line.startswith(b'{"step": '[: len(line)]) and not line.endswith(b"\n")
         if line.strip() and not is_cut_short:

@@ -8,7 +8,9 @@ from stoker_api import diffusion as api
 from stoker_api.protocol import BadInput
 from stoker_worker.dataset import Example, Variant
 from stoker_worker.diffusion.training_set import TrainingSet
+from stoker_worker.storage import Store
 from stoker_worker.train.batches import keyed_seed
+from stoker_worker.train.tasks.diffusion.listing import list_samples
 from stoker_worker.weights import Tensors
 
 _KEPT_BYTES = 256 * 2**20  # datasets this small are read once; larger ones stream
@@ -46,19 +48,20 @@ class NumberedSample(NamedTuple):
 class Data:
     """Samples below `size` are for training. The held-out ones follow them."""
 
-    def __init__(self, spec: api.DiffusionSpec, seed: int) -> None:
+    def __init__(self, spec: api.DiffusionSpec, seed: int, output: Store) -> None:
         self.sources = [TrainingSet(each) for each in spec.datasets]
         if sum(source.size_in_bytes for source in self.sources) <= _KEPT_BYTES:
             for source in self.sources:
                 source.keep_in_memory()
-        held = self._held_out_files(spec.validation_fraction, seed)
+        drawn = self._held_out_files(spec.validation_fraction, seed)
+        self.inventory, held = list_samples(self.sources, spec.validation_fraction, drawn, output)
 
         def positions(source: TrainingSet, is_held: bool) -> list[int]:
             """Ascending. A sample that its source's layout repeats is there as often."""
             return [
                 at
                 for at, example in enumerate(source.examples)
-                if (example.sample_id in held) == is_held
+                if (example.sample_id in held[source]) == is_held
                 for _ in range(1 if is_held else example.repeats)
             ]
 

@@ -43,7 +43,7 @@ class DiffusionTask(Task):
         self._spec = spec = context.spec.diffusion
         self._device, self._seed = context.process.device, context.spec.training.seed
         context.process.reporter.phase(Phase.LOAD, f"Loading {spec.model or 'a new model'}")
-        self.data = Data(spec, self._seed)
+        self.data = Data(spec, self._seed, context.output)
         self._require_held_out_loss()
         self.base = StartingModel(spec, self.data.sources[0], context.hub, self._device)
         require_compatible(self.base, self.data.sources)
@@ -64,7 +64,7 @@ class DiffusionTask(Task):
         self.has_prompts = bool(self.prompts)
         self.evaluates = self.has_prompts or bool(self.data.held_out)
         self.exports_every_checkpoint = spec.lora is not None
-        self.identity = self._identity()
+        self.identity, self.inventory = self._identity(), self.data.inventory
         if context.process.is_leader:
             self._log_data()
 

@@ -5,7 +5,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from stoker_worker.sources.tables.patterns import canonical, matching_files
 from stoker_worker.storage import Store, open_file
 from stoker_worker.storage.pins import pinned
 from stoker_worker.train.batches import shuffled
+from stoker_worker.train.inventory import Inventory
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,8 @@ class Pair(NamedTuple):
 
 def read_splits(
     spec: Seq2Seq, seed: int, group: Group, output: Store, findings: Findings
-) -> tuple[list[Pair], list[Pair]]:
-    """The pairs to train on, and those to evaluate on."""
+) -> tuple[list[Pair], list[Pair], Inventory]:
+    """The pairs to train on, those to evaluate on, and a list of both."""
 
     def files_of(location: str) -> list[str]:
         return matching_files(pinned(location, output, group.process.job_uid), outside=output.url)
@@ -85,16 +86,25 @@ def read_splits(
     _require_apart(train_files, validation_files)
     train = _read(spec, train_files, "training", group, findings)
     if validation_files:
-        return train, _read(spec, validation_files, "validation", group, findings)
+        held_out = _read(spec, validation_files, "validation", group, findings)
+        both = Inventory.of(chain(_entries(train, "line"), _entries(held_out, "validation line")))
+        return train, held_out, both.holding([False] * len(train) + [True] * len(held_out))
+    inventory = Inventory.of(_entries(train, "line"))
     if not spec.validation_fraction:
-        return train, []
+        return train, [], inventory
     count = max(1, round(spec.validation_fraction * len(train)))
     if count >= len(train):
         message = f"seq2seq.validationFraction leaves none of the {len(train)} pairs to train on."
         raise BadInput("NoSamples", f"{message} Lower it, or add pairs.")
     held = set(shuffled(len(train), seed, "validation")[:count].tolist())
-    kept = [pair for index, pair in enumerate(train) if index not in held]
-    return kept, [train[index] for index in sorted(held)]
+    drawn = [index in held for index in range(len(train))]
+    inventory = inventory.holding_share(spec.validation_fraction, drawn, output)
+    return list(compress(train, ~inventory.held)), list(compress(train, inventory.held)), inventory
+
+
+def _entries(pairs: Sequence[Pair], place: str) -> Iterator[tuple[str, str, str]]:
+    for pair in pairs:
+        yield f"{place} {pair.line}", pair.source, f"{place} {pair.source}\0{pair.target}"
 
 
 def digest(pairs: Sequence[Pair]) -> str:

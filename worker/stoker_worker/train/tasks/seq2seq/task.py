@@ -39,7 +39,7 @@ class Seq2SeqTask(Task):
         self._spec = spec = context.spec.seq2seq
         group, findings = context.group, Findings(context.process)
         seed = context.spec.training.seed
-        train, held_out = read_splits(spec, seed, group, context.output, findings)
+        train, held_out, self.inventory = read_splits(spec, seed, group, context.output, findings)
         source = context.hub.locate(spec.model)
         self._pretrained = Pretrained(spec, source)
         tokenizer, limits = self._pretrained.tokenizer, self._pretrained.length_limits

@@ -20,6 +20,15 @@ def _not_both(first: str, second: str) -> Rule:
     return Rule(f"!(has(self.{first}) && has(self.{second}))", f"set {first} or {second}, not both")
 
 
+class StartFrom(Model):
+    """A step of another run."""
+
+    path: Location
+    """That run's `output.path`. It is only read, and only until this run's first checkpoint."""
+    step: int | None = Field(None, ge=1, le=2**31 - 1)
+    """A step under its checkpoints/ or exports/. Defaults to its latest checkpoint."""
+
+
 class Training(Model):
     """The optimiser, the batch and the length of training."""
 
@@ -86,6 +95,9 @@ class Training(Model):
     """Compute activations twice instead of keeping them: slower, in much less memory."""
     seed: Annotated[int, Immutable] = Field(0, ge=0, le=2**31 - 1)
     """Decides the order of the samples and everything else that is random."""
+    start_from: Annotated[StartFrom | None, Immutable] = None
+    """Begin with the weights that another run trained, whole or as a LoRA, but with a new
+    optimiser and at step 0. The model and the `lora` section must fit that run's."""
     allow_data_change: bool = False
     """Let the run in `output.path` go on although samples were added, removed or changed. It keeps
     its step, optimiser and history, and begins a new epoch."""

@@ -1,6 +1,7 @@
 """A denoiser's LoRA or LoKr: new or continued, beside any frozen helper, and exported for
 diffusers and for ComfyUI."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ from peft import LoKrConfig, LoraConfig
 from peft.helpers import disable_input_dtype_casting
 from peft.tuners.lokr import LoKrLayer
 from peft.tuners.lora import LoraLayer
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 from stoker_api.diffusion import DiffusionLora, DiffusionSpec
 from stoker_api.protocol import BadInput
@@ -21,6 +22,7 @@ from stoker_worker.diffusion.denoisers import weights_of
 from stoker_worker.diffusion.lokr import ADAPTER, adaptable_layers, add_lokr, add_trained_lokr
 from stoker_worker.diffusion.lokr_file import is_lokr, lokr_layers
 from stoker_worker.families import Family
+from stoker_worker.storage import Store
 from stoker_worker.weights import Tensors
 from stoker_worker.weights.hub import Hub
 from stoker_worker.weights.loading import read_tensors
@@ -115,6 +117,20 @@ class Adapters:
             config.target_modules = list(layers)  # a set would be saved in another order each time
             config.save_pretrained(str(folder / "peft"))
             _save(plain, folder / "peft/adapter_model.safetensors", "base_model.model.")
+
+    def read_export(self, folder: Store) -> Tensors:
+        """What `export` was given: under a checkpoint's names, with the scale taken out again."""
+        key = posixpath.join(self._expert, DIFFUSERS_FILE)
+        weights = {}
+        for stored, tensor in (load(folder.read(key)) if folder.exists(key) else {}).items():
+            name = stored.removeprefix(f"{self._family.denoiser_folder}.")
+            if re.match(self._family.idle_weights, name):
+                continue
+            layer, _, matrix = name.removesuffix(".weight").rpartition(".")
+            scale = self._scales.get(layer, 1) if matrix in ("lora_B", "lokr_w1") else 1
+            own = name.replace(f".{matrix}", f".{matrix}.{ADAPTER}")
+            weights[f"{self._expert}.{own}".removeprefix(".")] = tensor / scale
+        return weights
 
     def _matrices(self, layer: str, weights: Tensors) -> Matrices:
         scale = self._scales[layer]

@@ -13,6 +13,7 @@ from stoker_api.protocol import BadInput
 from stoker_worker.storage import STATE_FOLDER, Store
 from stoker_worker.train.checkpoint.format import Manifest
 
+EXPORTS_FOLDER = "exports"
 _MARK = "stoker.json"
 
 

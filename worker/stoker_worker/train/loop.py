@@ -10,6 +10,7 @@ from stoker_worker.train.batches import EpochStart
 from stoker_worker.train.checkpoint.format import Manifest
 from stoker_worker.train.checkpoint.resume import resume
 from stoker_worker.train.checkpoint.saving import Leader, Saver
+from stoker_worker.train.checkpoint.start_from import begin_run
 from stoker_worker.train.data_changes import DataChanges
 from stoker_worker.train.evaluation import Judge, evaluate, sample
 from stoker_worker.train.output import RunOutput
@@ -33,6 +34,7 @@ class Loop:
         settings = SettingChanges(task, self._stepper.total) if output else None
         objection = settings.objection_to if settings else None
         found = resume(self._context, self._stepper.tensors, objection)
+        self._start_record = begin_run(task, self._stepper.tensors, found)
         manifest = found or {"step": 0, "evaluations": []}
         self._step = self._saved_step = self._first_step = manifest["step"]
         self._evaluated_step = max((each["step"] for each in manifest["evaluations"]), default=0)
@@ -239,7 +241,7 @@ class Loop:
     def _save(self) -> None:
         if self._saved_step != self._step:
             state = {"budget": self._stepper.budget, "device": self._context.process.device.type}
-            self._saver.save(self._step, state)
+            self._saver.save(self._step, state | self._start_record)
             self._saved_step, self._saved_at = self._step, time.monotonic()
             self._save_is_owed = False
 

@@ -12,7 +12,7 @@ from stoker_worker.storage import STATE_FOLDER, writing_output
 from stoker_worker.train.checkpoint import format as checkpoint
 from stoker_worker.train.checkpoint.format import Checkpoints, Damaged, step_name
 from stoker_worker.train.evaluation import Judge, ranking
-from stoker_worker.train.exports import Export, not_stokers
+from stoker_worker.train.exports import EXPORTS_FOLDER, Export, not_stokers
 from stoker_worker.train.identity import DATA_ENTRIES, IDENTITY_FILE, stored_identity
 from stoker_worker.train.samples import forget_samples_after
 from stoker_worker.train.task import Task
@@ -21,9 +21,9 @@ from stoker_worker.train.trackers.history import Losses
 
 log = logging.getLogger(__name__)
 
-_MODEL, _EXPORTS = "model", "exports"
+_MODEL = "model"
 _SCRATCH = f"{STATE_FOLDER}/export"
-_RESULTS = (checkpoint.FOLDER, _MODEL, _EXPORTS)
+_RESULTS = (checkpoint.FOLDER, _MODEL, EXPORTS_FOLDER)
 
 
 class RunOutput:
@@ -80,8 +80,8 @@ class RunOutput:
         if trained > step and (not step or trained > total):
             start = f"go back to step {step:,} and end at {total:,}" if step else "start afresh"
             raise self._would_lose(f"{_MODEL}/ of step {trained:,}", start)
-        if not self.checkpoints.steps() and next(self._store.list(_EXPORTS), None):
-            raise self._would_lose(f"{_EXPORTS}/", "start afresh")
+        if not self.checkpoints.steps() and next(self._store.list(EXPORTS_FOLDER), None):
+            raise self._would_lose(f"{EXPORTS_FOLDER}/", "start afresh")
         if step < total:
             self._model.require_own()
 
@@ -109,7 +109,7 @@ class RunOutput:
     def export_checkpoint(self, step: int) -> None:
         """If the task wants one of each."""
         if self._task.exports_every_checkpoint:
-            folder = f"{_EXPORTS}/{step_name(step)}"
+            folder = f"{EXPORTS_FOLDER}/{step_name(step)}"
             self._export(
                 self.checkpoints, step, Export(self._store, folder, self._process.reporter.beat)
             )

@@ -15,6 +15,7 @@ from stoker_worker.runtime.process import Process
 from stoker_worker.storage import open_store
 from stoker_worker.train import memory
 from stoker_worker.train.checkpoint.saving import explain_full_disk
+from stoker_worker.train.checkpoint.start_from import require_other_output
 from stoker_worker.train.loop import Loop
 from stoker_worker.train.output import RunOutput
 from stoker_worker.train.task import Context, Task
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 def run(spec: TrainJobSpec, process: Process) -> None:
     assert spec.output
+    require_other_output(spec)
     output = open_store(spec.output.path)
     sharded = spec.training.parallelism == "fsdp"
     context = Context(spec, process, Group(process, sharded), output, Hub(output, process))

@@ -18,6 +18,7 @@ _UNRECORDED = {
     "micro_batch_size",
     "parallelism",
     "gradient_checkpointing",
+    "start_from",
     "allow_data_change",
 }
 # These say only when something happens, so a run that is over has no use for them.

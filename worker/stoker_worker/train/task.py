@@ -155,6 +155,10 @@ class Task(ABC):
         The leader calls this from a background thread, so it must leave `model`'s tensors alone.
         """
 
+    def read_export(self, folder: Store) -> dict[str, torch.Tensor]:
+        """The inverse of `export`, for a task that exports every checkpoint."""
+        return {}
+
     def release_memory(self) -> bool:
         """Memory ran out. Drop any cache on the device, and say whether there was one."""
         return False

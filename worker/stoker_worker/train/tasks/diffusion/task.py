@@ -21,6 +21,7 @@ from stoker_worker.diffusion.placement import Recompute
 from stoker_worker.diffusion.starting_model import StartingModel
 from stoker_worker.generate.prompts import prepare_prompts
 from stoker_worker.runtime.device import compute_dtype
+from stoker_worker.storage import Store
 from stoker_worker.train.kernels import speed_up_on_cpu
 from stoker_worker.train.task import Context, MicroBatch, Scores, Task
 from stoker_worker.train.tasks.diffusion.data import Data
@@ -153,6 +154,9 @@ class DiffusionTask(Task):
             export.write(
                 weights, self.objective.scheduler, self.base.encoder.components.conditioning
             )
+
+    def read_export(self, folder: Store) -> Tensors:
+        return {k: v for each in self._adapters for k, v in each.read_export(folder).items()}
 
     def _predict(
         self, expert: str, noisy: torch.Tensor, timesteps: torch.Tensor, given: Tensors

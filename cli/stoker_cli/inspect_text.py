@@ -18,7 +18,7 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
-OutputArgument = Annotated[str, typer.Argument(help="An EncodeJob's output: a folder or s3://.")]
+OutputArgument = Annotated[str, typer.Argument(help="An EncodeJob's output: a folder or a URL.")]
 SourceOption = Annotated[
     str | None,
     typer.Option(help="Where the source is now, if not where the job saw it."),

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from stoker_api.base import Immutable, Model, OutputLocation, Rule
+from stoker_api.base import Immutable, Location, Model, OutputLocation, Rule
 from stoker_api.custom import Custom
 from stoker_api.diffusion import DiffusionSpec, Prompt
 from stoker_api.seq2seq import Seq2Seq

@@ -292,11 +292,22 @@ spec:
                 description: The media and their captions.
                 properties:
                   path:
-                    description: A folder or an s3:// prefix. Without `metadata`, every video and image
-                      under it is a sample.
+                    description: A folder, an s3://, gs:// or az:// prefix, or hf://datasets/OWNER/NAME[@revision][/path].
+                      It holds media files, or tar or Parquet shards of them.
                     maxLength: 4096
                     minLength: 1
                     type: string
+                  layout:
+                    enum:
+                    - folder
+                    - kohya
+                    - imagefolder
+                    - fastvideo
+                    - webdataset
+                    - parquet
+                    type: string
+                    description: How the data is kept. By default it is found out, and a source that can
+                      be read in two ways is refused.
                   metadata:
                     maxLength: 4096
                     minLength: 1
@@ -408,6 +419,35 @@ spec:
                         - fail
                         - empty
                         type: string
+                      perLine:
+                        default: false
+                        description: Each line of a caption is a caption of its own, with the prefix.
+                          They take turns over the epochs.
+                        type: boolean
+                      generate:
+                        description: Caption the samples that have none.
+                        properties:
+                          model:
+                            description: A hub id or a folder, of a model that transformers runs without
+                              code of the model's own.
+                            maxLength: 4096
+                            minLength: 1
+                            type: string
+                          prompt:
+                            maxLength: 4096
+                            minLength: 1
+                            type: string
+                            description: What the model is asked. By default, to describe the sample in
+                              one or two sentences.
+                          maxTokens:
+                            default: 128
+                            description: The longest caption. One that is cut loses its unfinished sentence.
+                            maximum: 2048
+                            minimum: 1
+                            type: integer
+                        required:
+                        - model
+                        type: object
                     type: object
                     x-kubernetes-validations:
                     - message: set only one of column, file, text and fileName
@@ -417,25 +457,29 @@ spec:
                       fileName: false
                       prefix: ''
                       missing: skip
+                      perLine: false
                 required:
                 - path
                 type: object
                 x-kubernetes-validations:
                 - message: set file or streams, not both
                   rule: '!has(self.file) || !has(self.streams)'
-                - message: file needs a metadata table
-                  rule: '!has(self.file) || has(self.metadata)'
+                - message: file needs a metadata table, or a layout with columns
+                  rule: '!has(self.file) || has(self.metadata) || has(self.layout)'
                 - message: streams needs a metadata table, or include to select one file of each sample
-                  rule: '!has(self.streams) || has(self.metadata) || has(self.include)'
+                  rule: '!has(self.streams) || has(self.metadata) || has(self.include) || has(self.layout)'
                 - message: set references or streams, not both
                   rule: '!has(self.references) || !has(self.streams)'
                 - message: references needs a metadata table, or include to select each sample's target
-                  rule: '!has(self.references) || has(self.metadata) || has(self.include)'
-                - message: caption.column needs a metadata table
-                  rule: '!has(self.caption) || !has(self.caption.column) || has(self.metadata)'
+                  rule: '!has(self.references) || has(self.metadata) || has(self.include) || has(self.layout)'
+                - message: caption.column needs a metadata table, or a layout with columns
+                  rule: '!has(self.caption) || !has(self.caption.column) || has(self.metadata) || has(self.layout)'
                 - message: caption.key goes only with caption.file
                   rule: '!has(self.caption) || !has(self.caption.key) || !(has(self.caption.column) ||
                     has(self.caption.text) || self.caption.fileName)'
+                - message: metadata goes only with the layouts imagefolder and fastvideo
+                  rule: '!has(self.layout) || !has(self.metadata) || self.layout == ''imagefolder'' ||
+                    self.layout == ''fastvideo'''
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
               model:
@@ -542,6 +586,16 @@ spec:
                     type: integer
                     description: Aspect buckets of about this many pixels squared. Without any size, the
                       model's own.
+                  resolutions:
+                    items:
+                      maximum: 8192
+                      minimum: 8
+                      type: integer
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                    description: Several resolutions. Every sample is encoded at each, and trains at each
+                      once an epoch.
                   multipleOf:
                     maximum: 512
                     minimum: 8
@@ -580,6 +634,8 @@ spec:
                   rule: '!has(self.width) || !has(self.resolution)'
                 - message: multipleOf is for aspect buckets
                   rule: '!has(self.width) || !has(self.multipleOf)'
+                - message: set resolutions without resolution, width and height
+                  rule: '!has(self.resolutions) || !(has(self.width) || has(self.resolution))'
                 - message: cannot be changed, since it defines the job's result
                   rule: self == oldSelf
                 default:
@@ -677,11 +733,15 @@ spec:
                 description: Where the dataset goes.
                 properties:
                   path:
-                    description: A folder or an s3:// prefix. A later job with the same path encodes only
-                      what changed.
+                    description: A folder, or an s3://, gs:// or az:// prefix. A later job with the same
+                      path encodes only what changed.
                     maxLength: 4096
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - message: 'cannot be on the hub, which is only read: give a folder, s3://, gs://
+                        or az://'
+                      rule: '!self.startsWith(''hf://'')'
                   dtype:
                     default: auto
                     description: 'The stored tensors'' type. auto loses nothing: latents are float32,
@@ -745,6 +805,8 @@ spec:
             x-kubernetes-validations:
             - message: size.crops and size.flip would move a target away from its source.references
               rule: '!has(self.source.references) || (self.size.crops == 1 && !self.size.flip)'
+            - message: 'source.references are fitted to one size: set size.resolution, not size.resolutions'
+              rule: '!has(self.source.references) || !has(self.size.resolutions)'
           status:
             description: The state of the job, written by the operator.
             properties:

@@ -297,7 +297,9 @@ spec:
                     minLength: 1
                     type: string
                   train:
-                    description: 'The training pairs: a JSON Lines, JSON, CSV, TSV or Parquet file.'
+                    description: 'The training pairs: a JSON Lines, JSON, CSV, TSV or Parquet file, gzipped
+                      or not, or a pattern such as `data/train-*.parquet`. On a volume, or at an s3://,
+                      gs://, az:// or hf://datasets/ address.'
                     maxLength: 4096
                     minLength: 1
                     type: string
@@ -305,7 +307,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: The pairs to evaluate on.
+                    description: The pairs to evaluate on, named as `train` is.
                   validationFraction:
                     exclusiveMaximum: true
                     exclusiveMinimum: true
@@ -314,6 +316,16 @@ spec:
                       on them.
                     minimum: 0
                     maximum: 1
+                  columnNames:
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    minItems: 2
+                    type: array
+                    description: 'For CSV and TSV files without a header row: a name for each column,
+                      in order, such as `[source, target]`. Their first line is then a pair.'
                   sourceColumn:
                     default: source
                     description: 'The column with the model''s input. Dots reach into nested columns:
@@ -484,6 +496,12 @@ spec:
                           maximum: 10000
                           minimum: 1
                           type: integer
+                        weight:
+                          exclusiveMinimum: true
+                          type: number
+                          description: Scales these samples' loss, as for pictures that only preserve
+                            what the model knew. Defaults to 1.
+                          minimum: 0
                       type: object
                       x-kubernetes-validations:
                       - message: set one of path and encodeJob
@@ -530,13 +548,30 @@ spec:
                         type: array
                         description: The layers to adapt, by the end of their names. By default the usual
                           ones for the model.
+                      kind:
+                        enum:
+                        - lora
+                        - lokr
+                        type: string
+                        description: '`lora`, the default, or `lokr`, which changes a weight by the Kronecker
+                          product of a small matrix and a larger one of `rank`.'
+                      factor:
+                        maximum: 4096
+                        minimum: 2
+                        type: integer
+                        description: 'For `lokr`: the most rows and columns of the small matrix. A lower
+                          one, such as 8, gives a larger file that can learn more. By default the two
+                          matrices are about as large.'
                       startFrom:
                         maxLength: 4096
                         minLength: 1
                         type: string
-                        description: A LoRA to go on from, in any layout that diffusers reads. Its layers,
-                          ranks and scales stand in place of the other fields.
+                        description: A LoRA to go on from, in any layout that diffusers reads, or a LoKr.
+                          Its kind, layers, ranks and scales stand in place of the other fields.
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'factor needs kind: lokr'
+                      rule: '!has(self.factor) || (has(self.kind) && self.kind == ''lokr'')'
                   helperLora:
                     maxLength: 4096
                     minLength: 1
@@ -711,8 +746,8 @@ spec:
                     description: Train for this many passes over the data. Without steps or epochs, one
                       pass, or for diffusion 1,000 steps if that is longer.
                   learningRate:
-                    default: 0.0001
-                    description: The rate at the end of the warm-up.
+                    description: The rate at the end of the warm-up, by default 1e-4. With `prodigy` it
+                      multiplies the rate that the optimiser finds, and is 1 by default.
                     minimum: 0
                     type: number
                     x-kubernetes-validations:
@@ -749,17 +784,20 @@ spec:
                       rule: self == oldSelf
                   optimizer:
                     default: adamw
-                    description: '`adafactor` needs almost no memory for its state.'
+                    description: For its state, `adamw8bit` needs a quarter of `adamw`'s memory, and `adafactor`
+                      almost none. `prodigy` finds its own rate, and needs twice `adamw`'s.
                     enum:
                     - adamw
+                    - adamw8bit
                     - adafactor
+                    - prodigy
                     type: string
                     x-kubernetes-validations:
                     - message: cannot be changed, since it defines the job's result
                       rule: self == oldSelf
                   beta1:
                     default: 0.9
-                    description: AdamW's decay of the mean gradient.
+                    description: The decay of the mean gradient, in AdamW and Prodigy.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
@@ -769,7 +807,7 @@ spec:
                     maximum: 1
                   beta2:
                     default: 0.999
-                    description: AdamW's decay of the mean squared gradient.
+                    description: The decay of the mean squared gradient, in AdamW and Prodigy.
                     exclusiveMaximum: true
                     minimum: 0
                     type: number
@@ -779,7 +817,7 @@ spec:
                     maximum: 1
                   epsilon:
                     default: 1.0e-08
-                    description: AdamW's guard against division by zero.
+                    description: The guard against division by zero, in AdamW and Prodigy.
                     exclusiveMinimum: true
                     type: number
                     x-kubernetes-validations:
@@ -847,6 +885,34 @@ spec:
                     x-kubernetes-validations:
                     - message: cannot be changed, since it defines the job's result
                       rule: self == oldSelf
+                  startFrom:
+                    description: Begin with the weights that another run trained, whole or as a LoRA,
+                      but with a new optimiser and at step 0. The model and the `lora` section must fit
+                      that run's.
+                    properties:
+                      path:
+                        description: That run's `output.path`. It is only read, and only until this run's
+                          first checkpoint.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                      step:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: A step under its checkpoints/ or exports/. Defaults to its latest
+                          checkpoint.
+                    required:
+                    - path
+                    type: object
+                    x-kubernetes-validations:
+                    - message: cannot be changed, since it defines the job's result
+                      rule: self == oldSelf
+                  allowDataChange:
+                    default: false
+                    description: Let the run in `output.path` go on although samples were added, removed
+                      or changed. It keeps its step, optimiser and history, and begins a new epoch.
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: set steps or epochs, not both
@@ -855,7 +921,14 @@ spec:
                   rule: '!(has(self.warmupSteps) && has(self.warmupRatio))'
                 - message: learningRate times weightDecay must be below 1, or each step would wipe the
                     weights
-                  rule: self.learningRate * self.weightDecay < 1.0
+                  rule: '(has(self.learningRate) ? self.learningRate : self.optimizer == ''prodigy'' ?
+                    1.0 : 0.0001) * self.weightDecay < 1.0'
+                - message: 'prodigy finds its own rate, and learningRate multiplies it, so one below 0.1
+                    would train almost nothing: remove learningRate, or set it between 0.1 and 1'
+                  rule: self.optimizer != 'prodigy' || !has(self.learningRate) || self.learningRate ==
+                    0.0 || self.learningRate >= 0.1
+                - rule: has(self.learningRate) == has(oldSelf.learningRate)
+                  message: learningRate cannot be changed, since it defines the job's result
                 - rule: has(self.schedule) == has(oldSelf.schedule)
                   message: schedule cannot be changed, since it defines the job's result
                 - rule: has(self.warmupSteps) == has(oldSelf.warmupSteps)
@@ -864,9 +937,10 @@ spec:
                   message: warmupRatio cannot be changed, since it defines the job's result
                 - rule: has(self.emaDecay) == has(oldSelf.emaDecay)
                   message: emaDecay cannot be changed, since it defines the job's result
+                - rule: has(self.startFrom) == has(oldSelf.startFrom)
+                  message: startFrom cannot be changed, since it defines the job's result
                 default:
                   globalBatchSize: 8
-                  learningRate: 0.0001
                   optimizer: adamw
                   beta1: 0.9
                   beta2: 0.999
@@ -877,6 +951,7 @@ spec:
                   parallelism: ddp
                   gradientCheckpointing: false
                   seed: 0
+                  allowDataChange: false
               evaluation:
                 description: When and how to evaluate.
                 properties:
@@ -1046,11 +1121,15 @@ spec:
                 description: Where the results go. Your own script needs none.
                 properties:
                   path:
-                    description: A folder or an s3:// address for model/, checkpoints/, samples/ and history.jsonl.
-                      A job resumes from the checkpoints that it finds there.
+                    description: A folder, or an s3://, gs:// or az:// address, for model/, checkpoints/,
+                      samples/ and history.jsonl. A job resumes from the checkpoints that it finds there.
                     maxLength: 4096
                     minLength: 1
                     type: string
+                    x-kubernetes-validations:
+                    - message: 'cannot be on the hub, which is only read: give a folder, s3://, gs://
+                        or az://'
+                      rule: '!self.startsWith(''hf://'')'
                 required:
                 - path
                 type: object

@@ -66,9 +66,10 @@ def side_by_side(training, make_reference, steps):
 def test_prodigy_matches_its_authors(warmup, monkeypatch):
     monkeypatch.setattr(base, "_BATCH_ELEMENTS", 5000)
     training = Training(optimizer="prodigy", warmup_steps=warmup, weight_decay=0.1)
-    reference = partial(prodigyopt.Prodigy, weight_decay=0.1, safeguard_warmup=bool(warmup))
+    options = {"use_bias_correction": True, "safeguard_warmup": bool(warmup)}
+    reference = partial(prodigyopt.Prodigy, weight_decay=0.1, **options)
 
-    error, rates, expected = side_by_side(training, reference, 80)
+    error, rates, expected = side_by_side(training, reference, 200)
 
     assert error < 1e-4
     assert rates == pytest.approx(expected, rel=1e-4)
@@ -122,7 +123,7 @@ def test_checkpoints_resume_exactly_and_move_between_layouts(tmp_path, optimizer
     assert figures_of(moved) == pytest.approx(figures_of(alone), rel=1e-4)
     rates = [line["learningRate"] for line in moved]
     assert rates == pytest.approx([line["learningRate"] for line in alone], rel=1e-2)
-    assert rates == [rate] * 9 if rate else rates[0] == 1e-6 and 1e-5 < rates[-1] < 0.1
+    assert rates == [rate] * 9 if rate else rates[0] == 1e-6 and 1.5e-6 < rates[-1] < 0.1
 
 
 def test_prodigy_has_its_own_default_rate_and_refuses_that_of_adam():

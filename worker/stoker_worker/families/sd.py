@@ -60,7 +60,7 @@ class StableDiffusion(Family):
         return {"in_channels": channels, "out_channels": channels, "cross_attention_dim": width}
 
     def comfy_lora(self, layers: LoraLayers) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for layer, matrices in layers.items():
             key = "lora_unet_" + layer.replace(".", "_")
             if not isinstance(matrices, tuple):

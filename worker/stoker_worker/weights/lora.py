@@ -72,7 +72,7 @@ def adapter_weights(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tens
 
 
 def lora_tensors(prefix: str, layers: LoraLayers) -> Tensors:
-    tensors = {}
+    tensors: Tensors = {}
     for layer, matrices in layers.items():
         if isinstance(matrices, tuple):
             matrices = dict(zip(["lora_A.weight", "lora_B.weight"], matrices, strict=True))

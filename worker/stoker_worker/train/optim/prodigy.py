@@ -32,6 +32,8 @@ class Prodigy(Optimizer):
         }
         self.state["distance"] = torch.tensor([_FIRST_DISTANCE], dtype=torch.float64)
         self.state["progress"] = torch.zeros(1, dtype=torch.float64)
+        # Not the step's number: a step at a rate of 0 is no update.
+        self.state["updates"] = torch.zeros(1, dtype=torch.float64)
         self._batches = list(in_batches(parameters))
         self._sum_decay = math.sqrt(training.beta2)
 
@@ -45,11 +47,15 @@ class Prodigy(Optimizer):
                 local(self.state[f"{name}.start"]).copy_(local(parameter))
         if not rate:
             return
+        # Adam's bias correction. Without it the early steps, and so the estimate, are too large.
+        update = self.state["updates"].item() + 1
+        rate *= math.sqrt(1 - self._training.beta2**update) / (1 - self._training.beta1**update)
         step_size = self.rate_in_effect(rate)
         sums = torch.stack([self._observe(each, rate, gradient_scale) for each in self._batches])
         progress, gradient_sum = self._over_all_ranks(sums.sum(dim=0))
         if not gradient_sum:
             return
+        self.state["updates"].add_(1)
         self.state["progress"].mul_(self._sum_decay).add_(progress)
         self.state["distance"].clamp_(min=self.state["progress"] / gradient_sum)
         epsilon = self._training.epsilon * self.state["distance"].item()

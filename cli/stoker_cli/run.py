@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _INTERRUPTED = 130
 
 
-class Format(StrEnum):
+class RunFormat(StrEnum):
     JSON = "json"
 
 
@@ -23,7 +23,7 @@ def run(
     files: Files,
     overrides: Overrides = None,
     output: Annotated[
-        Format | None,
+        RunFormat | None,
         typer.Option("--output", "-o", help="Print the final jobs, with their status."),
     ] = None,
 ) -> None:
@@ -36,7 +36,7 @@ def run(
             typer.echo(f"{kind} {name} is given {count} times: give each its own name", err=True)
             raise typer.Exit(1)
     jobs, interrupted = asyncio.run(_run(jobs))
-    if output is Format.JSON:
+    if output is RunFormat.JSON:
         items = [job.to_dict() for job in jobs]
         typer.echo(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}, indent=2))
     if not all(job.status and job.status.phase == "Succeeded" for job in jobs):

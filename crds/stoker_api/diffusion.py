@@ -13,7 +13,7 @@ Pixels = Annotated[int, Field(ge=8, le=8192)]
 Text = Annotated[str, Field(max_length=8192)]
 
 
-class Dataset(Model):
+class DatasetEntry(Model):
     """The output of an EncodeJob."""
 
     rules = (Rule("has(self.path) != has(self.encodeJob)", "set one of path and encodeJob"),)
@@ -111,7 +111,7 @@ class DiffusionSpec(Model):
     scheduler: FreeForm | None = None
     """Entries that replace those of the scheduler's config, such as prediction_type or _class_name.
     They set the objective and the sampler."""
-    datasets: Annotated[list[Dataset], Field(min_length=1, max_length=64)]
+    datasets: Annotated[list[DatasetEntry], Field(min_length=1, max_length=64)]
     """What to train on. An epoch trains every sample of every dataset, whatever its shape."""
     validation_fraction: Fraction = 0.0
     """The share of the samples that is held out, for a loss at fixed noise."""

@@ -22,7 +22,7 @@ class Encoding:
 
     def __init__(
         self,
-        spec: api.Dataset,
+        spec: api.DatasetEntry,
         name: str,
         model: dict[str, Any],
         networks: dict[str, Network] | None = None,
@@ -46,7 +46,7 @@ class Encoding:
 class TrainingSet(Encoding):
     """One entry of `diffusion.datasets`, with its rows."""
 
-    def __init__(self, spec: api.Dataset) -> None:
+    def __init__(self, spec: api.DatasetEntry) -> None:
         assert spec.path, "the operator puts a path in place of encodeJob"
         self.dataset = Dataset(spec.path)
         super().__init__(spec, spec.path, self.dataset.descriptor.model)

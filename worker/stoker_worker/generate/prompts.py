@@ -29,7 +29,7 @@ from stoker_worker.weights import Tensors
 _MAX_PIXELS = 2**27
 
 
-class _Extent(NamedTuple):
+class _PixelShape(NamedTuple):
     frames: int
     height: int
     width: int
@@ -46,7 +46,7 @@ def prepare_prompts(
         return []
     require_sampleable(prompts, base, sources[0])
     shapes = Counter(each.variants[0].row.shape for one in sources for each in one.examples)
-    usual = _Extent(*base.encoder.geometry.pixel_shape(shapes.most_common(1)[0][0]))
+    usual = _PixelShape(*base.encoder.geometry.pixel_shape(shapes.most_common(1)[0][0]))
     # Kept in the output, so that a restart loads no text encoder.
     key = f"{STATE_FOLDER}/encoded-prompts/{process.job_uid}.safetensors"
     if output.exists(key):
@@ -120,7 +120,7 @@ def _prepared(number: int, prompt: Prompt, encoded: Tensors, base: StartingModel
 class _PromptEncoder:
     """A prompt's pictures are fitted and timed as the dataset's own were."""
 
-    def __init__(self, base: StartingModel, source: TrainingSet, usual: _Extent) -> None:
+    def __init__(self, base: StartingModel, source: TrainingSet, usual: _PixelShape) -> None:
         self._base, self._encoder, self._source, self._usual = base, base.encoder, source, usual
         self._recipe = source.dataset.descriptor.recipe
 
@@ -149,15 +149,15 @@ class _PromptEncoder:
             for name, tensor in tensors.items()
         }
 
-    def _extent(self, prompt: Prompt) -> _Extent:
+    def _extent(self, prompt: Prompt) -> _PixelShape:
         frames, height, width = self._usual
         if prompt.references and not (prompt.width or prompt.height):
             shape, multiple = _size_of(prompt.references[0]), self._encoder.geometry.multiple_of
             fitting = reference_framing(shape, (width, height), Framing((width, height)), multiple)
             width, height = fitting.size or (width, height)
-        return _Extent(prompt.frames or frames, prompt.height or height, prompt.width or width)
+        return _PixelShape(prompt.frames or frames, prompt.height or height, prompt.width or width)
 
-    def _references(self, prompt: Prompt, extent: _Extent) -> list[torch.Tensor]:
+    def _references(self, prompt: Prompt, extent: _PixelShape) -> list[torch.Tensor]:
         locations, target = prompt.references or [], self._framing(extent)
         sizes, multiple = list(map(_size_of, locations)), self._encoder.geometry.multiple_of
         follows_first = sizes and not (prompt.width or prompt.height)
@@ -178,7 +178,7 @@ class _PromptEncoder:
             negative = inputs.text_inputs(self._base, encoded(prompt.negative))
         return inputs.text_inputs(self._base, own), negative
 
-    def _frames(self, prompt: Prompt, extent: _Extent) -> Tensors:
+    def _frames(self, prompt: Prompt, extent: _PixelShape) -> Tensors:
         if not prompt.image:
             return {}
         if self._base.family.keeps_first_frame:
@@ -189,12 +189,12 @@ class _PromptEncoder:
             clip[-1] = self._clip(prompt.last_image, extent)[-1]
         return inputs.condition_inputs(self._base, self._source, self._latents(clip))
 
-    def _clip(self, location: str, extent: _Extent) -> torch.Tensor:
+    def _clip(self, location: str, extent: _PixelShape) -> torch.Tensor:
         timing = Timing(**self._recipe["video"])
         timing = replace(timing, lengths=(extent.frames,), window="head", repeat_last=True)
         return _pixels_of(location, self._framing(extent), timing)
 
-    def _framing(self, extent: _Extent) -> Framing:
+    def _framing(self, extent: _PixelShape) -> Framing:
         return Framing((extent.width, extent.height), stretch=self._recipe["size"]["stretch"])
 
     def _latents(self, pixels: torch.Tensor) -> Tensors:

@@ -72,6 +72,8 @@ def _open(file: SourceFile, request: Request) -> image.Still | windows.Movie:
         raise Unusable("damaged, or not an image")
     if request.timing is None:
         raise Skipped(NO_VIDEO)
-    from stoker_worker.media.video import Video  # FFmpeg triples the time a decoder takes to start
+    from stoker_worker.media.video import (
+        VideoFile,
+    )  # FFmpeg triples the time a decoder takes to start
 
-    return Video(file, request)
+    return VideoFile(file, request)

@@ -33,7 +33,7 @@ def _explaining() -> Iterator[None]:
         raise Unusable(f"damaged, truncated or not a video: {error.strerror}") from error
 
 
-class Video:
+class VideoFile:
     """A `Movie`. No header's frame count is believed, and damage is never concealed."""
 
     def __init__(self, file: SourceFile, request: Request) -> None:

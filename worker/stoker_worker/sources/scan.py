@@ -14,7 +14,7 @@ from stoker_worker.dataset.overview import describe_ignored
 from stoker_worker.media import request as media
 from stoker_worker.sources.captions import without_caption
 from stoker_worker.sources.files import SourceFiles, is_empty
-from stoker_worker.sources.layouts.base import Context, Damage, Item, Layout
+from stoker_worker.sources.layouts.base import Damage, Item, Layout, OpenSource
 from stoker_worker.sources.layouts.detect import detect
 from stoker_worker.sources.layouts.folder import Folder
 from stoker_worker.sources.layouts.table import Table
@@ -56,7 +56,7 @@ def open_source(spec: Source) -> Store:
 
 
 @dataclass
-class Findings:
+class SourceFindings:
     """What a scan learns besides the samples."""
 
     layout: str = ""
@@ -84,7 +84,7 @@ def scan(
     reading: Reading,
     output: Store,
     job_uid: str,
-    findings: Findings,
+    findings: SourceFindings,
     *,
     may_write: bool = False,
     beat: Callable[[], None] = lambda: None,
@@ -97,7 +97,7 @@ def scan(
         earlier = descriptor.recipe.get("layout", Folder.name)
     with _explaining(source):
         files = SourceFiles(source, output)
-        context = Context(spec, source, files, Selection(spec), listings, findings.ignored)
+        context = OpenSource(spec, source, files, Selection(spec), listings, findings.ignored)
         layout = detect(context, earlier)
         findings.layout, findings.description = layout.name, layout.describe()
         for found in _Scan(reading, layout).samples(job_uid):

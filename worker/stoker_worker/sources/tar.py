@@ -16,7 +16,7 @@ _PAX, _PAX_GLOBAL, _LONG_NAME, _LONG_LINK = b"x", b"g", b"L", b"K"
 _PAX_LENGTH = re.compile(rb"(\d{1,8}) ")
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     name: str
     start: int
     size: int
@@ -28,9 +28,9 @@ class TarHeaders:
         self._stream, self._size = stream, size
         self.damage = ""  # known once the members have been read
 
-    def members(self) -> Iterator[Member]:
+    def members(self) -> Iterator[TarMember]:
         """Without folders. A hard link gives the bytes of the member that it names."""
-        files: dict[bytes, Member] = {}
+        files: dict[bytes, TarMember] = {}
         extended: dict[bytes, bytes] = {}
         position = padding = 0
         while len(header := self._read(position, _BLOCK)) == _BLOCK:
@@ -62,10 +62,10 @@ class TarHeaders:
                     yield files[target]._replace(name=text)
                 elif kind in _FILE and not any(key.startswith(b"GNU.sparse") for key in extended):
                     problem = "its shard is cut short" if position + size > self._size else ""
-                    files[name] = Member(text, position, size, problem)
+                    files[name] = TarMember(text, position, size, problem)
                     yield files[name]
                 elif kind != _FOLDER:
-                    yield Member(text, 0, 0, "it is a link or a special file in its shard")
+                    yield TarMember(text, 0, 0, "it is a link or a special file in its shard")
                 extended = {}
             position += -(-size // _BLOCK) * _BLOCK
         if not padding:  # a whole tar file ends in zeros

@@ -9,7 +9,7 @@ from stoker_api.protocol import BadInput
 from stoker_worker.train.batches import EpochStart
 from stoker_worker.train.checkpoint.format import Manifest
 from stoker_worker.train.identity import DATA_ENTRIES, data_digest, stored_identity
-from stoker_worker.train.inventory import Inventory
+from stoker_worker.train.sample_inventory import SampleInventory
 from stoker_worker.train.task import Task
 
 _FIELD = "training.allowDataChange"
@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
     step: int  # the last one before it
     data: str  # `data_digest`, which also names its inventory
-    held_out: str | None  # `Inventory.held_digest`
+    held_out: str | None  # `SampleInventory.held_digest`
     steps_per_epoch: int | None  # None where the run kept no record
     first_epoch: int = 0
     epochs_done: int | None = 0  # whole ones, before it
@@ -76,7 +76,7 @@ class DataChanges:
         return stage.step + (epochs - (stage.epochs_done or 0)) * (stage.steps_per_epoch or 0)
 
     def keep_inventory(self) -> None:
-        if not self._step or self.is_new or not Inventory.read(self._output, self._now.data):
+        if not self._step or self.is_new or not SampleInventory.read(self._output, self._now.data):
             self._task.inventory.write(self._output, self._now.data, self._task.size)
 
     def note_change(self, has_best: bool) -> None:
@@ -99,7 +99,7 @@ class DataChanges:
         data = data_digest(stored_identity(self._output) or self._task.identity)
         if data == self._now.data:
             return self._now
-        if known := Inventory.read(self._output, data):
+        if known := SampleInventory.read(self._output, data):
             return Stage(0, data, known.held_digest, self._steps_for(known.epoch_size))
         return Stage(0, data, held_out=None, steps_per_epoch=None)
 
@@ -107,7 +107,7 @@ class DataChanges:
         return math.ceil(samples / self._training.global_batch_size)
 
     def _accept_change(self, last: Stage) -> None:
-        old = Inventory.read(self._output, last.data)
+        old = SampleInventory.read(self._output, last.data)
         changes = self._task.inventory.changes_since(old) if old else None
         if not self._training.allow_data_change:
             what = _described(changes) if changes else self._uncounted(last)
@@ -139,11 +139,14 @@ class DataChanges:
         what = " and ".join(differing) * (data_digest(first) == last.data) or "data"
         return f"it has no list of its earlier samples, so the change to its {what} is not counted"
 
-    def _require_unseen_held_out(self, old: Inventory | None) -> None:
+    def _require_unseen_held_out(self, old: SampleInventory | None) -> None:
         now = self._task.inventory
         if not now.held.any():
             return
-        earlier = [*(Inventory.read(self._output, each.data) for each in self.stages[:-1]), old]
+        earlier = [
+            *(SampleInventory.read(self._output, each.data) for each in self.stages[:-1]),
+            old,
+        ]
         if now.fraction and not all(earlier):
             raise BadInput(
                 "OutputMismatch",

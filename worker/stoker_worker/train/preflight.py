@@ -84,7 +84,7 @@ def _check_diffusion(
 
 
 def _encoding(
-    dataset: api.Dataset, encode_jobs: Mapping[str, EncodeJobSpec], hub: Hub
+    dataset: api.DatasetEntry, encode_jobs: Mapping[str, EncodeJobSpec], hub: Hub
 ) -> Encoding | None:
     name = str(dataset.encode_job or dataset.path)
     for job, spec in encode_jobs.items():
@@ -95,7 +95,7 @@ def _encoding(
     return Encoding(dataset, name, descriptor.model) if descriptor else None
 
 
-def _planned(dataset: api.Dataset, name: str, models: EncoderSpec, hub: Hub) -> Encoding:
+def _planned(dataset: api.DatasetEntry, name: str, models: EncoderSpec, hub: Hub) -> Encoding:
     encoder = Encoder(models, hub)
     return Encoding(
         dataset, name, encoder.describe(without_weights=True), encoder.components.by_field

@@ -16,7 +16,7 @@ from stoker_worker.distributed.group import Group
 from stoker_worker.runtime.device import compute_dtype
 from stoker_worker.runtime.process import Process
 from stoker_worker.storage import Store
-from stoker_worker.train.inventory import Inventory
+from stoker_worker.train.sample_inventory import SampleInventory
 from stoker_worker.weights.hub import Hub
 
 Scores = dict[str, float]
@@ -76,7 +76,7 @@ class Task(ABC):
     # What makes this run itself, such as {"model": digest, "dataset": digest}, as JSON. An output
     # with another identity is refused, with the names of the entries that differ.
     identity: Mapping[str, Any]
-    inventory: Inventory  # of the data that `identity.DATA_ENTRIES` stand for
+    inventory: SampleInventory  # of the data that `identity.DATA_ENTRIES` stand for
 
     evaluates = False  # there is something to evaluate
     has_prompts = False  # each evaluation, and the run's end, is followed by `sample`

@@ -14,7 +14,7 @@ from stoker_worker.encode.ledger import Tally, tally_of
 from stoker_worker.encode.plan.inventory import Inventory
 from stoker_worker.encode.recipe import Recipe
 from stoker_worker.sources.sample import Earlier, Sample
-from stoker_worker.sources.scan import MISSING, Findings, scan
+from stoker_worker.sources.scan import MISSING, SourceFindings, scan
 from stoker_worker.sources.selection import is_label
 
 _SHARD_BYTES = 256 * 2**20
@@ -38,7 +38,7 @@ class Plan:
         self.recipe, self._inventory, self._job_uid = recipe, inventory, job_uid
         self.generated = GeneratedCaptions(inventory.output)
         self.total = 0
-        self.findings = Findings()
+        self.findings = SourceFindings()
         self.ignored = self.findings.ignored
         self._settled: list[bytes] = []  # compressed
         self.tally: Tally = Counter()  # of the settled samples

@@ -20,7 +20,7 @@ CAPTION_COLUMNS = ("caption", "text", "prompt")
 
 
 @dataclass
-class Context:
+class OpenSource:
     """The source that a layout reads."""
 
     spec: Source
@@ -61,7 +61,7 @@ class Layout(ABC):
     has_rows: ClassVar[bool] = False
     caption_columns: ClassVar[tuple[str, ...]] = CAPTION_COLUMNS
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: OpenSource) -> None:
         self.context = context
 
     @abstractmethod

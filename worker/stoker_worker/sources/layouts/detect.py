@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from stoker_api.protocol import BadInput
-from stoker_worker.sources.layouts.base import Context, Layout
+from stoker_worker.sources.layouts.base import Layout, OpenSource
 from stoker_worker.sources.layouts.fastvideo import FastVideo
 from stoker_worker.sources.layouts.folder import Folder
 from stoker_worker.sources.layouts.imagefolder import ImageFolder
@@ -18,7 +18,7 @@ _LAYOUTS = {
 _COMPRESSED_TARS = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
 
-def detect(context: Context, earlier: str | None) -> Layout:
+def detect(context: OpenSource, earlier: str | None) -> Layout:
     """`earlier` is the layout of the rows in the output. It holds for as long as it finds any, so
     a file that turns up beside a dataset does not change how that is read."""
     spec = context.spec
@@ -53,7 +53,7 @@ def _as_told(layout: Layout) -> Layout:
     return layout
 
 
-def _named_table(context: Context) -> Layout:
+def _named_table(context: OpenSource) -> Layout:
     table, fastvideo, caption = Table(context), FastVideo(context), context.spec.caption
     wants_cap = caption.column == "cap" or not (caption.column or _needs_no_table(context))
     path = table.tables[0]
@@ -62,7 +62,7 @@ def _named_table(context: Context) -> Layout:
     return table
 
 
-def _readings(context: Context, folder: Folder) -> list[Layout]:
+def _readings(context: OpenSource, folder: Folder) -> list[Layout]:
     """Those that would give samples with captions."""
     spec = context.spec
     is_captioned = folder.is_present() and (_needs_no_table(context) or folder.has_captions())
@@ -80,7 +80,7 @@ def _readings(context: Context, folder: Folder) -> list[Layout]:
     return [folder] * (is_captioned or needs_none) + tables + shards
 
 
-def _needs_no_table(context: Context) -> bool:
+def _needs_no_table(context: OpenSource) -> bool:
     caption = context.spec.caption
     return bool(caption.text is not None or caption.file_name or caption.file or caption.key)
 
@@ -96,7 +96,7 @@ def _captions_a_file(table: Table) -> bool:
     )
 
 
-def _last_resort(context: Context, folder: Folder) -> Layout:
+def _last_resort(context: OpenSource, folder: Folder) -> Layout:
     """The reading whose report says best why nothing can be encoded."""
     if folder.is_present():
         return folder

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 
 from stoker_api.protocol import BadInput
-from stoker_worker.sources.layouts.base import Context, Item, Layout, name_some
+from stoker_worker.sources.layouts.base import Item, Layout, OpenSource, name_some
 from stoker_worker.sources.tables import read_table
 from stoker_worker.storage import Store, open_file
 
@@ -14,7 +14,7 @@ class Table(Layout):
     name = "table"
     has_rows = True
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: OpenSource) -> None:
         super().__init__(context)
         self._columns_sentence = ""
         self._has_column = cache(self._look_for_column)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from stoker_worker.dataset.index import Record
 from stoker_worker.diffusion.training_set import TrainingSet
 from stoker_worker.storage import Store
-from stoker_worker.train.inventory import Inventory
+from stoker_worker.train.sample_inventory import SampleInventory
 
 
 def list_samples(
     sources: Sequence[TrainingSet], fraction: float, drawn: set[str], output: Store
-) -> tuple[Inventory, dict[TrainingSet, set[str]]]:
+) -> tuple[SampleInventory, dict[TrainingSet, set[str]]]:
     """`drawn` are the ids that a new run would hold out."""
     listed = [(source, sample) for source in sources for sample in _samples_of(source)]
-    inventory = Inventory.of((sample for _, sample in listed), names_are_files=True)
+    inventory = SampleInventory.of((sample for _, sample in listed), names_are_files=True)
     if fraction:
         is_drawn = [name in drawn for name in inventory.names]
         inventory = inventory.holding_share(fraction, is_drawn, output)

@@ -20,7 +20,7 @@ from stoker_worker.sources.tables.patterns import canonical, matching_files
 from stoker_worker.storage import Store, open_file
 from stoker_worker.storage.pins import pinned
 from stoker_worker.train.batches import shuffled
-from stoker_worker.train.inventory import Inventory
+from stoker_worker.train.sample_inventory import SampleInventory
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Pair(NamedTuple):
 
 def read_splits(
     spec: Seq2Seq, seed: int, group: Group, output: Store, findings: Findings
-) -> tuple[list[Pair], list[Pair], Inventory]:
+) -> tuple[list[Pair], list[Pair], SampleInventory]:
     """The pairs to train on, those to evaluate on, and a list of both."""
 
     def files_of(location: str) -> list[str]:
@@ -87,9 +87,11 @@ def read_splits(
     train = _read(spec, train_files, "training", group, findings)
     if validation_files:
         held_out = _read(spec, validation_files, "validation", group, findings)
-        both = Inventory.of(chain(_entries(train, "line"), _entries(held_out, "validation line")))
+        both = SampleInventory.of(
+            chain(_entries(train, "line"), _entries(held_out, "validation line"))
+        )
         return train, held_out, both.holding([False] * len(train) + [True] * len(held_out))
-    inventory = Inventory.of(_entries(train, "line"))
+    inventory = SampleInventory.of(_entries(train, "line"))
     if not spec.validation_fraction:
         return train, [], inventory
     count = max(1, round(spec.validation_fraction * len(train)))

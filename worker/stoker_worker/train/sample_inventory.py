@@ -21,7 +21,7 @@ from stoker_worker.train.identity import data_digest, stored_identity
 
 
 @dataclass(frozen=True)
-class Inventory:
+class SampleInventory:
     """Each list has an entry for every sample, held out or not."""
 
     names: list[str]  # for messages
@@ -75,7 +75,7 @@ class Inventory:
         is_usable = any(held) and not all(held)
         return replace(self.holding(held if is_usable else drawn), fraction=fraction)
 
-    def changes_since(self, old: "Inventory") -> dict[str, list[str]]:
+    def changes_since(self, old: "SampleInventory") -> dict[str, list[str]]:
         """The names of the samples that were added, removed and changed."""
         added, removed = _unmatched(
             range(len(self.names)), self.versions, range(len(old.names)), old.versions
@@ -90,7 +90,7 @@ class Inventory:
             "changed": [self.names[at] for at in sorted(set(different) - set(added))],
         }
 
-    def among(self, old: "Inventory", chosen: np.ndarray) -> np.ndarray:
+    def among(self, old: "SampleInventory", chosen: np.ndarray) -> np.ndarray:
         """Which of these samples were among the `chosen` ones of an older inventory."""
         found = np.isin(self.origins, old.origins[chosen])
         if self.names_are_files:  # a retouched photo, or other frames of a video, is no new sample
@@ -98,7 +98,7 @@ class Inventory:
             found |= np.array([name in replaced for name in self.names])
         return found
 
-    def _still_held(self, first: "Inventory") -> list[bool]:
+    def _still_held(self, first: "SampleInventory") -> list[bool]:
         if np.array_equal(self.versions, first.versions):
             return list(first.held.tolist())
         held: list[bool] = (
@@ -117,12 +117,12 @@ def _key(digest: str) -> str:
     return f"{STATE_FOLDER}/data/{digest}.npz"
 
 
-def _first_inventory(output: Store) -> Inventory | None:
+def _first_inventory(output: Store) -> SampleInventory | None:
     """Of the data that the run in this output began with, if it has saved anything."""
     identity = stored_identity(output)
     if identity is None or not next(output.list(FOLDER), None):
         return None
-    return Inventory.read(output, data_digest(identity))
+    return SampleInventory.read(output, data_digest(identity))
 
 
 def _unmatched(

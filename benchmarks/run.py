@@ -39,6 +39,7 @@ GROUPS = {
         f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers",
         f"seq2seq.py {DISFL_QA} --steps 4 --validation 18 --peers --copies 10",
         "encode_scale.py",
+        "encode_shards.py",
         "vae.py all",
         "encode_slow_worker.py",
         "checkpoint_pause.py",

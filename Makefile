@@ -32,8 +32,9 @@ lint: setup ## Check style, types and layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A file's tests share their models, so each file stays in one process.
 test: lint ## Lint, then run every test that needs no cluster
-	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/e2e -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The time limit leaves fixtures out, as the first one builds the images.
 e2e: setup ## Build both images and test them on a real cluster (Linux, as root)

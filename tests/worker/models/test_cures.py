@@ -40,7 +40,11 @@ def places(tmp_path_factory):
 
 
 def encode(fields, places):
-    spec = {name: value.format(**places) for name, value in fields.items() if value}
+    spec = {
+        name: value.format(**places) if isinstance(value, str) else value
+        for name, value in fields.items()
+        if value
+    }
     encoder = Encoder(EncoderSpec.model_validate(spec), Hub())
     return encoder.encode_pixels(pictures(1, 1, 16, 16)) | encoder.encode_captions(["a pier"])[0]
 

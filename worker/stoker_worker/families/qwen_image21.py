@@ -73,7 +73,7 @@ class QwenImage21(Family):
         self, caption: str, pictures: list[Image], encoders: list[TextEncoder]
     ) -> Tensors:
         # A picture that was resized would no longer have its latent's number of tokens.
-        settings = {**encoders[0].picture_settings, "do_resize": False}
+        settings = {**self.processor_settings, **encoders[0].picture_settings, "do_resize": False}
         encoder = replace(encoders[0], picture_settings=settings)
         labels = " ".join(_PICTURE.format(at + 1) for at in range(len(pictures)))
         template = _stock().prompt_template_ti2i.replace(_PICTURE.format(1), labels)

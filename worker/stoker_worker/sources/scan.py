@@ -68,9 +68,11 @@ class SourceFindings:
     def sentences(self, spec: Source) -> list[str]:
         sentences = [f"The source is read as {self.description}."]
         if self.repeats.keys() - {1}:
-            counts = (f"{times} for {n:,}" for times, n in self.repeats.most_common(_REPEATS_NAMED))
-            total = self.repeats.total()
-            sentences.append(f"Repeats in an epoch: {', '.join(counts)} of {total:,} samples.")
+            counts = (
+                f"{times} for {n:,} sample{'s' * (n > 1)}"
+                for times, n in self.repeats.most_common(_REPEATS_NAMED)
+            )
+            sentences.append(f"Repeats in an epoch: {', '.join(counts)}.")
         if self.masks or spec.mask:
             sentences.append(f"Samples with a mask: {self.masks:,} of {self.repeats.total():,}.")
         return sentences

@@ -78,7 +78,7 @@ ON_A_CLUSTER = [
     (manifest(suspend=True), "Set spec.suspend to false", edit(suspend=False)),
     (manifest(workers={}), "claim in workers.volumes", rerun(f"workers.volumes=[{VOLUME}]")),
     (manifest(output={"path": "/out"}), "on a writable claim", rerun("output.path=out")),
-    (manifest(workers={}), "give an s3:// address", rerun("output.path=s3://bucket/out")),
+    (manifest(workers={}), "gs:// or az:// address", rerun("output.path=s3://bucket/out")),
     (ELASTIC, "Remove minNodes", rerun("workers.minNodes=null")),
     (ELASTIC, f"the label {KUEUE_QUEUE_LABEL}", remove_queue_label),
     (trains_on("photos"), "Apply it", apply_encode_job),

@@ -13,7 +13,7 @@ from stoker_api.encode import Source
 from stoker_api.protocol import BadInput
 from stoker_worker.media.location import open_location
 from stoker_worker.sources.sample import Sample
-from stoker_worker.sources.scan import Findings, scan
+from stoker_worker.sources.scan import SourceFindings, scan
 from stoker_worker.sources.tar import TarHeaders
 from stoker_worker.storage import LocalStore, open_store
 from support.checks import relative_error
@@ -45,7 +45,7 @@ def look(tmp_path):
         reading = SimpleNamespace(
             source=spec, streams=[""], takes_video=True, least_references=0, key="key"
         )
-        look.findings, output = Findings(), open_store(str(tmp_path / "out"))
+        look.findings, output = SourceFindings(), open_store(str(tmp_path / "out"))
         found = scan(reading, output, "job", look.findings, may_write=True)
         return {each.id: each for each in found}
 

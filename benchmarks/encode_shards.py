@@ -17,7 +17,7 @@ from programs import write_job
 from stoker_api.encode import EncodeJobSpec
 from stoker_worker.diffusion.encoder import Encoder
 from stoker_worker.encode.recipe import Recipe
-from stoker_worker.sources.scan import Findings, scan
+from stoker_worker.sources.scan import SourceFindings, scan
 from stoker_worker.storage import open_store
 from stoker_worker.weights.hub import Hub
 from support.encoding import job_spec, png
@@ -42,7 +42,7 @@ def keep_listings(spec):
     """What a run does before it encodes."""
     spec = EncodeJobSpec.model_validate(spec)
     recipe, output = Recipe(spec, Encoder(spec.model, Hub())), open_store(spec.output.path)
-    for _ in scan(recipe, output, "benchmark", Findings(), may_write=True):
+    for _ in scan(recipe, output, "benchmark", SourceFindings(), may_write=True):
         pass
 
 

@@ -102,7 +102,7 @@ class Namespace:
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if Path(source).is_dir() else shutil.copy)(source, target)
-            run("chmod", "-R", "a+rwX", self.data / Path(name).components[0])
+            run("chmod", "-R", "a+rwX", self.data / Path(name).parts[0])
         return name
 
     def pods(self, selector=""):

@@ -394,6 +394,7 @@ def test_img2datasets_tables_and_a_teaser_do_not_hide_its_shards(look):
     ("files", "source", "message"),
     [
         ({"0.tar.gz": "x"}, {}, "Decompress"),
+        ({"videos2caption.json": '```\n[{"path": "0.png", "cap": []}]'}, {}, "not valid JSON"),
         ({"0.png": A}, {"layout": "parquet"}, "holds nothing of that kind"),
         (TABLE | {"metadata.jsonl": '{"file_name": "0.png"}'}, {}, "both describe one folder"),
         ({"0.png": A}, {"layout": "folder", "caption": {"column": "a"}}, "has no columns"),

@@ -38,7 +38,9 @@ class FastVideo(Table):
         store, key = self.locate(table)
         with suppress(FileNotFoundError, IsADirectoryError, PermissionError), store.open(key) as f:
             head = f.read(_HEAD_BYTES)
-            return bool(_STARTS_A_LIST.match(head)) and all(each.search(head) for each in _KEYS)
+            # Under the usual name even a broken one counts, so that its fault is named.
+            is_meant = posixpath.basename(table) == _USUAL_NAME or bool(_STARTS_A_LIST.match(head))
+            return is_meant and all(each.search(head) for each in _KEYS)
         return False
 
     def has_column(self, column: str) -> bool:

@@ -7,7 +7,6 @@ Wan2.2's A14B models have one denoiser for high noise levels and one for low.
 
 import html
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from stoker_worker.families.common.family import Family, Shapes
 from stoker_worker.families.common.text_encoder import TextEncoder, TextSlot
 from stoker_worker.families.common.tokens import clean_first_frame
 from stoker_worker.weights import Config, Tensors
+from stoker_worker.weights.conversion import renamed
 from stoker_worker.weights.lora import LoraLayers, lora_tensors
 
 _MASK_CHANNELS = 4  # one for each of the frames that a latent frame stands for
@@ -180,12 +180,7 @@ class Wan(Family):
         return (denoiser_config["pos_embed_seq_len"] or _CLIP_TOKENS, width) if width else None
 
     def comfy_lora(self, layers: LoraLayers) -> Tensors:
-        renamed = {}
-        for layer, matrices in layers.items():
-            for pattern, original in _ORIGINAL_LAYERS.items():
-                layer = re.sub(pattern, original, layer)
-            renamed[layer] = matrices
-        return lora_tensors("diffusion_model.", renamed)
+        return lora_tensors("diffusion_model.", renamed(layers, _ORIGINAL_LAYERS))
 
     def _boundary(self, denoiser_config: Config) -> float:
         """The pipeline's, or else that of the published model of this kind."""

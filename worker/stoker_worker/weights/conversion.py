@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from stoker_worker.weights import Tensors
+
+T = TypeVar("T")
 
 
 def converted(tensors: Tensors, converter: Callable[[Tensors], Tensors]) -> Tensors:
@@ -22,13 +24,13 @@ def converted(tensors: Tensors, converter: Callable[[Tensors], Tensors]) -> Tens
     }
 
 
-def renamed(tensors: Tensors, names: Mapping[str, Any]) -> Tensors:
+def renamed(named: Mapping[str, T], names: Mapping[str, Any]) -> dict[str, T]:
     """Each pattern is replaced in turn, by a text or as a function says."""
-    result: Tensors = {}
-    for key, tensor in tensors.items():
+    result: dict[str, T] = {}
+    for key, value in named.items():
         for pattern, replacement in names.items():
             key = re.sub(pattern, replacement, key)
-        result[f"{key} (twice)" if key in result else key] = tensor
+        result[f"{key} (twice)" if key in result else key] = value
     return result
 
 

@@ -91,17 +91,18 @@ class Preparer:
         """The location of its file, which is written now unless an earlier run did so."""
         assert self._captioner
         sample, prepared.caption_is_generated = prepared.sample, True
-        if not self._generated.find(sample):
-            request = next(iter(self._recipe.requests(self._source, sample).values()))
-            # The first clip, small and uncropped. A file that gives no rows costs no caption.
-            framing = Framing(resolution=_CAPTIONED_SIZE, min_source=request.framing.min_source)
-            timing = request.timing and replace(request.timing, max_chunks=1)
-            _, pixels, _ = self._first_clip(
-                sample.files[0], replace(request, framing=framing, timing=timing)
-            )
-            if not (caption := self._captioner.describe(pixels)):
-                raise Excluded("failed", sample.files[0].path, "the captioning model wrote nothing")
-            prepared.sample = self._generated.add(sample, caption)
+        if kept := self._generated.find(sample):
+            return kept
+        request = next(iter(self._recipe.requests(self._source, sample).values()))
+        # The first clip, small and uncropped. A file that gives no rows costs no caption.
+        framing = Framing(resolution=_CAPTIONED_SIZE, min_source=request.framing.min_source)
+        timing = request.timing and replace(request.timing, max_chunks=1)
+        _, pixels, _ = self._first_clip(
+            sample.files[0], replace(request, framing=framing, timing=timing)
+        )
+        if not (caption := self._captioner.describe(pixels)):
+            raise Excluded("failed", sample.files[0].path, "the captioning model wrote nothing")
+        prepared.sample = self._generated.add(sample, caption)
         return self._generated.find(sample)
 
     def _add_mask(self, prepared: Prepared, earlier: Record | None) -> None:

@@ -122,3 +122,12 @@ def test_an_s3_key_that_cannot_be_read_is_reported(pixart, tmp_path, amazon):
     )
     assert (plan["samples"], plan["failed"]) == (3, 3)
     assert "its S3 key" in plan["exclusions"][0]["reason"]
+
+
+def test_captions_of_several_lines_are_named_until_each_line_counts(pixart, tmp_path):
+    write_photos(tmp_path / "source", 2)
+    (tmp_path / "source/000.txt").write_text("a pier\na jetty\n")
+    for per_line in (False, True):
+        source = {"path": tmp_path / "source", "caption": {"perLine": per_line}}
+        encode(job_spec(pixart, source, tmp_path / "out"), process=(process := new_process()))
+        assert ("1 captions have several lines" in notes_of(process)) != per_line

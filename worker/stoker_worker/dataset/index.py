@@ -78,6 +78,7 @@ class Record:
     repeats: int = 1  # in each epoch
     caption_file: str = ""
     caption_is_generated: bool = False
+    caption_has_lines: bool = False  # several, which were encoded as one caption
     caption_is_cut: bool = False  # it has more tokens than the text encoder takes
     streams: dict[str, Media] = field(default_factory=dict)
     references: list[Media] = field(default_factory=list)  # their latents lie in the sample's row

@@ -155,6 +155,12 @@ class _Rank:
             self._process.note(
                 "captions", f"A model captioned {generated:,} samples, in {folder}. {cure}."
             )
+        if joined := summary.captions_with_lines:
+            self._process.note(
+                "lines",
+                f"{joined:,} captions have several lines, which are encoded as one text. If each "
+                "line is a caption of its own, set source.caption.perLine.",
+            )
         if removed := plan.removed_rows + lost_rows:
             why = "their samples left the source, or give no rows any more"
             self._process.note("removed", f"Removed {removed:,} earlier rows: {why}.")

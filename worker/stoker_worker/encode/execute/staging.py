@@ -39,6 +39,7 @@ def _add_rows(prepared: Prepared, contents: dict[str, list[Content]], job_uid: s
         repeats=sample.repeats,
         caption_file=printable(sample.caption_file),
         caption_is_cut=prepared.caption_is_cut,
+        caption_has_lines=len(texts) == 1 and "\n" in prepared.caption,
         caption_is_generated=prepared.caption_is_generated,
         tokens=texts[0][TEXT].shape[0],
         later_tokens=[each[TEXT].shape[0] for each in texts[1:]],

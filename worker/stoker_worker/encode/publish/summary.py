@@ -20,6 +20,7 @@ class Summary:
     overview: Overview = field(default_factory=Overview)
     digest: int = 0
     generated_captions: int = 0
+    captions_with_lines: int = 0
 
     def add(self, part: Part) -> None:
         self.parts.append(Part(part.name, part.files, []))
@@ -30,6 +31,7 @@ class Summary:
                 self.excluded.append(record)
                 continue
             self.generated_captions += record.caption_is_generated
+            self.captions_with_lines += record.caption_has_lines
             media = (
                 f"{s} {m.key} {m.hash}{revised(m.rows)}" for s, m in sorted(record.streams.items())
             )
